@@ -1,6 +1,6 @@
 //! Matching the arguments of a launch to a kernel's parameters.
 
-use tlx_abi::{Bundle, Dtype, Param, ParamKind, TensorMap};
+use tlx_abi::{Bundle, Dtype, ParamKind, TensorMap};
 
 use crate::error::list;
 use crate::{Device, Element, Error, Result, Tensor};
@@ -74,31 +74,18 @@ impl Scalar {
 pub(crate) enum Value {
     Scalar(Scalar),
     Pointer(u64),
-    TensorMap(TensorMap),
+    TensorMap(Box<TensorMap>),
     Watchdog,
 }
 
 /// Checks `args`, and returns a value for each parameter of `bundle`, in order.
 pub(crate) fn bind(bundle: &Bundle, device: &Device, args: &[(&str, Arg)]) -> Result<Vec<Value>> {
     let refuse = |name: &str, reason: &str| Error::argument(&bundle.name, name, reason);
-    let is_given = |param: &&Param| param.kind.is_given();
-    let expected = || bundle.params.iter().filter(is_given).map(|param| param.name.as_str());
-    // Generated launchers give each name once and in order, which spares them the searches.
-    let in_order = expected().eq(args.iter().map(|(name, _)| *name));
-    if !in_order {
-        for (index, (name, _)) in args.iter().enumerate() {
-            if !expected().any(|known| known == *name) {
-                return Err(refuse(name, &format!("unknown; it takes {}", list(expected()))));
-            }
-            if args[..index].iter().any(|(earlier, _)| earlier == name) {
-                return Err(refuse(name, "given twice"));
-            }
-        }
-    }
-    let (mut next_in_order, mut steps) = (args.iter(), None::<[i32; 2]>.into_iter().flatten());
+    let (mut next, mut used) = (0, 0);
+    let mut steps = None::<[i32; 2]>.into_iter().flatten();
     let mut values = Vec::with_capacity(bundle.params.len());
     for param in &bundle.params {
-        if !is_given(&param) {
+        if !param.kind.is_given() {
             values.push(match param.kind {
                 ParamKind::RaggedStep => {
                     let step = steps
@@ -111,18 +98,38 @@ pub(crate) fn bind(bundle: &Bundle, device: &Device, args: &[(&str, Arg)]) -> Re
             });
             continue;
         }
-        let found = match in_order {
-            true => next_in_order.next(),
-            false => args.iter().find(|(name, _)| *name == param.name),
+        // Callers mostly keep the kernel's order, so the search starts behind the last find.
+        let found = (next..args.len()).chain(0..next).find(|&at| args[at].0 == param.name);
+        let Some(at) = found else {
+            return check_names(bundle, args).and(Err(refuse(&param.name, "missing")));
         };
-        let (name, arg) = found.ok_or_else(|| refuse(&param.name, "missing"))?;
+        (next, used) = (at + 1, used + 1);
+        let (name, arg) = &args[at];
         let value = convert(&param.kind, &arg.0, device).map_err(|why| refuse(name, &why))?;
         if let Value::TensorMap(map) = &value {
             steps = map.steps().into_iter().flatten();
         }
         values.push(value);
     }
+    if used < args.len() {
+        check_names(bundle, args)?;
+    }
     Ok(values)
+}
+
+fn check_names(bundle: &Bundle, args: &[(&str, Arg)]) -> Result<()> {
+    let given = || bundle.params.iter().filter(|param| param.kind.is_given());
+    let expected = || given().map(|param| param.name.as_str());
+    for (index, (name, _)) in args.iter().enumerate() {
+        let refuse = |reason: &str| Err(Error::argument(&bundle.name, name, reason));
+        if !expected().any(|known| known == *name) {
+            return refuse(&format!("unknown; it takes {}", list(expected())));
+        }
+        if args[..index].iter().any(|(earlier, _)| earlier == name) {
+            return refuse("given twice");
+        }
+    }
+    Ok(())
 }
 
 fn convert(kind: &ParamKind, given: &Given, device: &Device) -> Result<Value, String> {
@@ -143,7 +150,7 @@ fn convert(kind: &ParamKind, given: &Given, device: &Device) -> Result<Value, St
         (ParamKind::TensorMap(tile), Given::Tensor(tensor)) if tensor.dtype() == tile.dtype => {
             let describe = if tile.ragged { TensorMap::ragged } else { TensorMap::new };
             let map = describe(tile, tensor.address(), tensor.shape(), tensor.strides());
-            map.map(Value::TensorMap).map_err(|error| error.to_string())
+            map.map(|map| Value::TensorMap(map.into())).map_err(|error| error.to_string())
         }
         _ => Err(format!("expected {}, found {}", describe_kind(kind), describe_given(given))),
     }

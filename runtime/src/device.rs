@@ -65,6 +65,14 @@ impl Device {
         }
     }
 
+    /// The number of the GPU, or `None` for a simulator.
+    pub fn ordinal(&self) -> Option<usize> {
+        match &self.0 {
+            Backend::Cuda(stream) => Some(stream.gpu.ordinal),
+            Backend::Simulator(_) => None,
+        }
+    }
+
     /// The architecture whose code the device runs.
     pub fn arch(&self) -> Arch {
         match &self.0 {

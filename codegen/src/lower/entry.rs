@@ -67,6 +67,8 @@ pub(crate) fn lower_kernel<'c>(
         target,
         values: HashMap::new(),
         held: HashMap::new(),
+        fenced: HashMap::new(),
+        upcoming: Vec::new(),
         counted: HashMap::new(),
         shared: e.dynamic_shared(),
         tensor_memory: None,

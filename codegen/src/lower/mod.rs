@@ -34,7 +34,7 @@ use crate::layout::WARP;
 use crate::llvm::{Arithmetic, Emitter, V};
 use crate::passes::Program;
 use crate::plan::Plan;
-use crate::target::Target;
+use crate::target::{FencedRegisters, Target};
 
 /// One value in one thread: a scalar, or the registers of a tile in their layout's order.
 pub(crate) type Registers<'c> = Vec<V<'c>>;
@@ -48,6 +48,10 @@ pub(crate) struct Lowering<'a, 'c> {
     values: HashMap<Value, Registers<'c>>,
     /// For a dot in flight, the other registers that the tensor cores are reading.
     pub held: HashMap<Value, Registers<'c>>,
+    /// The dots that an earlier one's fence has served.
+    pub fenced: HashMap<Value, FencedRegisters<'c>>,
+    /// While a dot is lowered, the rest of its block.
+    pub upcoming: Vec<&'a Inst>,
     /// The registers of each `arange`, as the thread's first element and a constant.
     counted: HashMap<V<'c>, (V<'c>, usize)>,
     /// The start of dynamic shared memory.
@@ -89,6 +93,16 @@ impl<'a, 'c> Lowering<'a, 'c> {
 
     pub fn scalar(&self, value: Value) -> V<'c> {
         self.values[&value][0]
+    }
+
+    pub fn is_lowered(&self, value: Value) -> bool {
+        self.values.contains_key(&value)
+    }
+
+    /// Whether `value` is known by now to hold only the `f32` 0.
+    pub fn is_zero(&self, value: Value) -> bool {
+        let zero = self.e.float(Dtype::F32, 0.0);
+        self.values.get(&value).is_some_and(|all| all.iter().all(|&register| register == zero))
     }
 
     pub fn dtype(&self, value: Value) -> Dtype {
@@ -151,7 +165,11 @@ impl<'a, 'c> Lowering<'a, 'c> {
     }
 
     fn insts(&mut self, insts: impl IntoIterator<Item = &'a Inst>) {
-        for inst in insts {
+        let insts = Vec::from_iter(insts);
+        for (index, &inst) in insts.iter().enumerate() {
+            if let Op::Dot { .. } = inst.op {
+                self.upcoming = insts[index + 1..].to_vec();
+            }
             self.at(inst.site);
             self.name_storage(&inst.op);
             self.debts = self.ledger.before(inst);

@@ -1,6 +1,10 @@
 //! sm_90a: `wgmma`, which accumulates in the registers of warpgroups.
 
-use tlx_ir::{DotOperand, Dtype, Error, Inst, Kernel, Op, Space, Value, View, ensure};
+use std::collections::HashSet;
+
+use tlx_ir::{
+    Constant, DotOperand, Dtype, Error, Inst, Kernel, Op, Space, Type, Value, View, ensure,
+};
 
 use super::matrix::{Operand, step, swizzle_bits};
 use super::{Feature, Footprint, Target};
@@ -83,9 +87,9 @@ impl Target for Hopper {
     fn lower<'c>(&self, cx: &mut Lowering<'_, 'c>, inst: &Inst) -> Option<Vec<Registers<'c>>> {
         match inst.op {
             Op::Dot { a, b, acc, use_acc } => {
-                let (sums, fragments) = dot(cx, a, b, acc, use_acc);
-                cx.held.insert(inst.results[0], fragments);
-                Some(vec![sums])
+                let operands = fence(cx, inst);
+                cx.held.insert(inst.results[0], operands.fragments.clone());
+                Some(vec![dot(cx, operands, a, b, acc, use_acc)])
             }
             Op::DotWait { pending, ref values } => Some(wait(cx, pending, values)),
             _ => None,
@@ -122,37 +126,83 @@ enum Left<'a, 'c> {
     Descriptor { descriptor: V<'c>, transposed: bool },
 }
 
-/// Returns the sums, and the registers of `a` that are in use until they land.
+/// The registers that a dot takes, which nothing may touch from its fence until it lands.
+pub(crate) struct FencedRegisters<'c> {
+    /// `None` if they start as zeros.
+    sums: Option<Registers<'c>>,
+    fragments: Registers<'c>,
+}
+
+/// The registers of a dot, once a fence stands before it. One fence serves a run of dots.
+fn fence<'c>(cx: &mut Lowering<'_, 'c>, dot: &Inst) -> FencedRegisters<'c> {
+    if let Some(registers) = cx.fenced.remove(&dot.results[0]) {
+        return registers;
+    }
+    let own = pin_registers(cx, dot, false);
+    let mut zeros = HashSet::new();
+    for inst in cx.upcoming.clone() {
+        let is_tile = |value: &Value| cx.kernel.types[*value].shape().is_some();
+        let is_zero = |value: &Value| zeros.contains(value) || cx.is_zero(*value);
+        let is_ready = |value: &Value| zeros.contains(value) || cx.is_lowered(*value);
+        match &inst.op {
+            Op::Constant(Dtype::F32, Constant::Float(value)) if value.to_bits() == 0 => {
+                zeros.insert(inst.results[0]);
+            }
+            Op::Broadcast(from, _) if is_zero(from) => _ = zeros.insert(inst.results[0]),
+            Op::Dot { a: DotOperand::Registers(a), .. } if !cx.is_lowered(*a) => break,
+            Op::Dot { acc, .. } if is_ready(acc) => {
+                let registers = pin_registers(cx, inst, zeros.contains(acc));
+                cx.fenced.insert(inst.results[0], registers);
+            }
+            op if op.is_pure() && !op.operands().into_iter().chain(&inst.results).any(is_tile) => {}
+            _ => break,
+        }
+    }
+    cx.e.run("nvvm.wgmma.fence.sync.aligned", &[]);
+    own
+}
+
+fn pin_registers<'c>(cx: &Lowering<'_, 'c>, dot: &Inst, is_fresh: bool) -> FencedRegisters<'c> {
+    let Op::Dot { a, b, acc, .. } = dot.op else { unreachable!("only dots are fenced") };
+    let in_flight = matches!(cx.kernel.types[acc], Type::InFlight(_));
+    let sums = (!is_fresh && !cx.is_zero(acc))
+        .then(|| if in_flight { cx.tile(acc).to_vec() } else { cx.e.pin(cx.tile(acc)) });
+    let DotOperand::Registers(tile) = a else {
+        return FencedRegisters { sums, fragments: vec![] };
+    };
+    let words = corners(cx, b, acc).into_iter().flat_map(|corner| fragment(cx, tile, corner));
+    FencedRegisters { sums, fragments: cx.e.pin(&Vec::from_iter(words)) }
+}
+
+/// The first row and the place along the reduced axis of each of a dot's instructions.
+fn corners(cx: &Lowering, b: View, acc: Value) -> Vec<[usize; 2]> {
+    let slabs = (0..cx.program.layout(acc).shape[0]).step_by(cx.place.warps * ROWS_PER_WARP);
+    let places = (0..b.shape()[0]).step_by(step(cx.kernel.buffers[b.buffer].dtype));
+    Vec::from_iter(places.flat_map(|k| slabs.clone().map(move |m| [m, k])))
+}
+
+/// Returns the sums.
 fn dot<'c>(
     cx: &Lowering<'_, 'c>,
+    FencedRegisters { sums, fragments }: FencedRegisters<'c>,
     a: DotOperand,
     b: View,
     acc: Value,
     use_acc: Option<Value>,
-) -> (Registers<'c>, Registers<'c>) {
-    let (e, layout) = (cx.e, cx.program.layout(acc));
-    let (dtype, [k, n]) = (cx.kernel.buffers[b.buffer].dtype, [b.shape()[0], b.shape()[1]]);
-    let slabs = Vec::from_iter((0..layout.shape[0]).step_by(cx.place.warps * ROWS_PER_WARP));
-    let steps = Vec::from_iter(
-        (0..k).step_by(step(dtype)).flat_map(|k| slabs.iter().map(move |&m| [m, k])),
-    );
-
-    let zero = e.float(Dtype::F32, 0.0);
-    let fresh = cx.tile(acc).iter().all(|&register| register == zero);
-    let in_flight = matches!(cx.kernel.types[acc], tlx_ir::Type::InFlight(_));
-    let mut sums = if fresh || in_flight { cx.tile(acc).to_vec() } else { e.pin(cx.tile(acc)) };
+) -> Registers<'c> {
+    let (e, layout, steps) = (cx.e, cx.program.layout(acc), corners(cx, b, acc));
+    let (dtype, n) = (cx.kernel.buffers[b.buffer].dtype, b.shape()[1]);
+    let fresh = sums.is_none();
+    let mut sums = sums.unwrap_or_else(|| cx.tile(acc).to_vec());
     // Descriptors that LLVM lifts out of a loop would use up the uniform registers.
     let unhoisted = |stage| e.pin(&[stage])[0];
-    let (fragments, shared_a) = match a {
-        DotOperand::Registers(tile) => {
-            let words = steps.iter().flat_map(|&corner| fragment(cx, tile, corner));
-            (e.pin(&Vec::from_iter(words)), None)
-        }
+    let shared_a = match a {
+        DotOperand::Registers(_) => None,
         DotOperand::Shared(view) => {
             let a = Operand::left(cx.kernel, view).expect("it was checked");
             let group = e.with(Arithmetic::UDiv, cx.place.warp, WARPGROUP);
             let skipped = e.with(Arithmetic::Mul, group, a.distance(WARPGROUP * ROWS_PER_WARP));
-            (vec![], Some((unhoisted(e.add(a.stage(cx), skipped)), a)))
+            Some((unhoisted(e.add(a.stage(cx), skipped)), a))
         }
     };
     let dtypes = match a {
@@ -162,7 +212,6 @@ fn dot<'c>(
     let b = Operand::right(cx.kernel, b).expect("it was checked");
     let b_stage = unhoisted(b.stage(cx));
 
-    e.run("nvvm.wgmma.fence.sync.aligned", &[]);
     for (step, &[m, k]) in steps.iter().enumerate() {
         let left = match &shared_a {
             Some((stage, a)) => Left::Descriptor {
@@ -184,7 +233,7 @@ fn dot<'c>(
         registers.into_iter().zip(after).for_each(|(at, sum)| sums[at] = sum);
     }
     e.run("nvvm.wgmma.commit_group.sync.aligned", &[]);
-    (sums, fragments)
+    sums
 }
 
 /// The four words of `tile` that the instruction at `corner` takes from each thread.

@@ -6,6 +6,7 @@ mod hopper;
 mod matrix;
 
 pub(crate) use features::{Feature, check_conversion};
+pub(crate) use hopper::FencedRegisters;
 use tlx_abi::Arch;
 use tlx_ir::{Error, Inst, Kernel, Op, Value};
 

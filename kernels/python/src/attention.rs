@@ -5,10 +5,11 @@ use pyo3::pybacked::PyBackedStr;
 use tlx_kernels::{Alignment, Attention, Gradients, Scheduler};
 use tlx_runtime::{Error, Result, Tensor};
 
-use crate::device::{Device, RawTensor};
+use crate::device::Device;
 use crate::error::exception_on;
 use crate::kernel::Kernel;
 use crate::sparse::RawBlocks;
+use crate::tensor::RawTensor;
 use crate::variant::Scores;
 
 /// An order for the forward pass's tiles.
@@ -155,7 +156,7 @@ pub fn with_scratch(
         // The pass has the same error, and perhaps one that comes before it.
         Ok(0) | Err(_) => Ok(py.detach(|| pass(attention))),
         Ok(bytes) => {
-            let (_owner, raw): (Bound<PyAny>, RawTensor) = allocate.call1((bytes,))?.extract()?;
+            let raw = RawTensor::fresh(&allocate.call1((bytes,))?)?;
             Ok(py.detach(|| pass(attention.scratch(view(device, "scratch", &raw)?))))
         }
     }
@@ -165,8 +166,8 @@ pub fn with_scratch(
 #[pyfunction]
 pub fn attention_forward(
     call: Call,
-    out: RawTensor,
-    lse: RawTensor,
+    #[pyo3(from_py_with = RawTensor::fresh)] out: RawTensor,
+    #[pyo3(from_py_with = RawTensor::fresh)] lse: RawTensor,
     allocate: &Bound<PyAny>,
     blocks: Option<RawBlocks>,
 ) -> PyResult<()> {

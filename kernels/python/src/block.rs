@@ -5,8 +5,9 @@ use tlx_kernels::{BlockAttention, Gradients, Rotary};
 use tlx_runtime::Result;
 
 use crate::attention::view;
-use crate::device::{Device, RawTensor};
+use crate::device::Device;
 use crate::error::exception_on;
+use crate::tensor::RawTensor;
 
 /// `_block.Options`: the block size, causal, the scale, interleaved pairs, a rotated `v` and the margin.
 #[derive(FromPyObject)]

@@ -1,13 +1,11 @@
-//! Devices, streams and tensors, as the Python half describes them.
+//! Devices and streams, as the Python half names them.
 
-use std::fmt::Display;
 use std::ptr;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use pyo3::types::PyTuple;
-use tlx_runtime::{Arch, Dtype, Error, Rule, SimulatorOptions, Tensor};
+use tlx_runtime::{Arch, Rule, SimulatorOptions};
 
 use crate::error::exception;
 
@@ -61,51 +59,5 @@ impl Device {
         // SAFETY: the Python half passes PyTorch's current stream of this GPU, which belongs to the
         // primary context and is never destroyed: PyTorch keeps its streams in a pool.
         unsafe { self.0.on_stream(ptr::with_exposed_provenance_mut(stream)) }
-    }
-}
-
-/// A torch tensor's element type, address, shape and strides, and the address after its storage.
-#[derive(FromPyObject)]
-pub struct RawTensor(PyBackedStr, u64, Axes, Axes, u64);
-
-/// A number for each axis. It reads a tuple much faster than `Vec` reads any sequence.
-struct Axes(Vec<usize>);
-
-impl FromPyObject<'_, '_> for Axes {
-    type Error = PyErr;
-
-    fn extract(object: Borrowed<PyAny>) -> PyResult<Self> {
-        let tuple = object.cast::<PyTuple>()?;
-        tuple.iter_borrowed().map(|number| number.extract()).collect::<PyResult<_>>().map(Self)
-    }
-}
-
-impl RawTensor {
-    /// Views the argument `name` of `function`. PyTorch has no FP6, so where such elements are
-    /// `wanted`, bytes stand for them.
-    pub fn view(
-        &self,
-        wanted: Option<Dtype>,
-        device: &tlx_runtime::Device,
-        function: &str,
-        name: &str,
-    ) -> Result<Tensor<'_>, Error> {
-        let Self(dtype, address, Axes(shape), Axes(strides), storage_end) = self;
-        let refuse = |reason: &dyn Display| Error::argument(function, name, reason);
-        let dtype = match (dtype.parse::<Dtype>().map_err(|error| refuse(&error))?, wanted) {
-            (Dtype::U8, Some(fp6 @ (Dtype::E2m3 | Dtype::E3m2))) => fp6,
-            (dtype, _) => dtype,
-        };
-        // SAFETY: the Python half has checked that this is a strided tensor on `device`, and holds
-        // it during the call. PyTorch's allocator then reuses its memory only in stream order. The
-        // view is dropped unused if it leaves its storage.
-        match unsafe { Tensor::from_raw_parts(device, dtype, *address, shape, strides) } {
-            // A view outlives the shrinking of its storage, which is how FSDP frees parameters.
-            Ok(view) if !view.is_empty() && view.byte_range().end > *storage_end => {
-                Err(refuse(&"the tensor's storage was freed or shrunk"))
-            }
-            Err(Error::Argument { reason, .. }) => Err(refuse(&reason)),
-            other => other,
-        }
     }
 }

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
-use pyo3::types::PyTuple;
 use tlx_runtime::abi::ParamKind;
 use tlx_runtime::{Arg, Bundle, Dtype, Error, bf16, f16};
 
-use crate::device::{Device, RawTensor};
+use crate::device::Device;
 use crate::error::{exception, exception_on};
+use crate::tensor::{RawTensor, is_tensor};
 
 /// A kernel, built for one or more architectures.
 #[pyclass(frozen, module = "tlx_kernels._native")]
@@ -91,7 +91,7 @@ impl Given {
     /// Python's numbers have no width, so they take that of their parameter.
     fn new(bundle: &Bundle, name: &str, value: &Bound<PyAny>) -> PyResult<Self> {
         let kind = bundle.params.iter().find(|param| param.name == name).map(|param| &param.kind);
-        if value.is_instance_of::<PyTuple>() {
+        if is_tensor(value)? {
             let wanted = match kind {
                 Some(&ParamKind::Pointer(dtype)) => Some(dtype),
                 Some(ParamKind::TensorMap(tile)) => Some(tile.dtype),

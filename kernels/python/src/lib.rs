@@ -1,15 +1,17 @@
 //! The native half of the Python package `tlx_kernels`.
 //!
-//! It knows nothing of PyTorch: the Python half passes addresses, shapes and streams, and keeps
-//! the tensors alive. `tlx_kernels/_native.pyi` gives the signatures.
+//! It links to nothing of PyTorch's: the Python half allocates tensors and names streams, and this
+//! reads the tensors through DLPack. `tlx_kernels/_native.pyi` gives the signatures.
 
 mod attention;
 mod block;
 mod device;
+mod dlpack;
 mod error;
 mod kernel;
 mod low_precision;
 mod sparse;
+mod tensor;
 mod variant;
 
 #[pyo3::pymodule]

@@ -5,8 +5,9 @@ use tlx_kernels::{Attention, Gradients, MxScales, Quantiser};
 use tlx_runtime::{Device as Card, Error, Result};
 
 use crate::attention::{Call, view, with_scratch};
-use crate::device::{Device, RawTensor};
+use crate::device::Device;
 use crate::error::exception_on;
+use crate::tensor::RawTensor;
 
 /// The scales along the head dim and those along the sequence, of which one may be missing.
 type RawMxScales = (Option<RawTensor>, Option<RawTensor>);

@@ -5,7 +5,7 @@ use tlx_kernels::{Attention, Blocks, Selection};
 use tlx_runtime::{Device, Result};
 
 use crate::attention::{Call, view, with_scratch};
-use crate::device::RawTensor;
+use crate::tensor::RawTensor;
 
 /// A mask, or the counts and the indices of each list; the number of key blocks; and their size.
 #[derive(FromPyObject)]

@@ -8,9 +8,9 @@ use tlx_kernels::{Attention, Field};
 use tlx_runtime::{Arg, Device, Dtype, Error, Result};
 
 use crate::attention::view;
-use crate::device::RawTensor;
 use crate::error::exception;
 use crate::kernel::scalar;
+use crate::tensor::RawTensor;
 
 /// A variant's kernels, and its fields.
 #[pyclass(frozen, module = "tlx_kernels._native")]

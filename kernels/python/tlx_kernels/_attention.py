@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from ._call import call, unsupported
+from ._errors import about
 from ._operators import Attend
 from ._passes import Options
 from ._scores import built_in
-from ._tensor import about
 
 Window = Sequence[int | None]
 

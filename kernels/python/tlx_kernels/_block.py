@@ -9,9 +9,9 @@ from torch import Tensor
 from . import _native, _tuning
 from ._call import autocast, expect_tensor, reword
 from ._device import locate
+from ._errors import about
 from ._operators import Context
 from ._passes import FUNCTION, copyable, unpack
-from ._tensor import about, describe, describe_new
 
 _CALL = (
     "Tensor[] inputs, Tensor offsets, Tensor? sinu_pos, int block_size, bool causal, float? scale, "
@@ -130,15 +130,9 @@ def _check(
 def _describe_call(inputs: Sequence[Tensor], rest: Sequence[Any]) -> tuple[object, ...]:
     """`rest` is the arguments of `_CALL` after the inputs."""
     offsets, sinu_pos, *options = rest
-    device = inputs[0].device
-    named = zip(("q", "k", "v", "offsets"), (*unpack(inputs), offsets), strict=True)
-    return (
-        *locate(FUNCTION, "q", device),
-        [describe(FUNCTION, name, tensor, device) for name, tensor in named],
-        None if sinu_pos is None else describe(FUNCTION, "sinu_pos", sinu_pos, device),
-        Options(*options),
-        _tuning.current.check_offsets,
-    )
+    place = locate(FUNCTION, "q", inputs[0].device)
+    tensors = (*unpack(inputs), offsets)
+    return *place, tensors, sinu_pos, Options(*options), _tuning.current.check_offsets
 
 
 def _new_output(inputs: list[Tensor], *rest: object) -> Tensor:
@@ -155,7 +149,7 @@ def _new_gradient(dout: Tensor, *rest: object) -> Tensor:
 )
 def _attention(inputs: list[Tensor], *rest: object) -> Tensor:
     call, out = _describe_call(inputs, rest), _new_output(inputs)
-    _native.block_forward(call, describe_new(out))
+    _native.block_forward(call, out)
     return out
 
 
@@ -166,9 +160,7 @@ def _attention(inputs: list[Tensor], *rest: object) -> Tensor:
 )
 def _backward(dout: Tensor, inputs: list[Tensor], *rest: object) -> Tensor:
     call, dout, packed = _describe_call(inputs, rest), copyable(dout), _new_gradient(dout)
-    named = zip(("dout", "dq", "dk", "dv"), (dout, *packed.unbind(1)), strict=True)
-    raw = [describe(FUNCTION, name, tensor, inputs[0].device) for name, tensor in named]
-    _native.block_backward(call, raw)
+    _native.block_backward(call, (dout, *packed.unbind(1)))
     return packed
 
 

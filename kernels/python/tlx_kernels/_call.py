@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ._errors import about
 from ._nested import attend_nested
 from ._operators import Attend, attend
 from ._passes import FUNCTION, Lengths, Options
-from ._tensor import about
 
 _LENGTHS = ("q_offsets", "k_offsets", "k_used")
 

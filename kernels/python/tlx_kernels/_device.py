@@ -8,8 +8,8 @@ from contextvars import ContextVar
 
 import torch
 
+from ._errors import about
 from ._native import Device
-from ._tensor import about
 
 _simulator: ContextVar[Device | None] = ContextVar("simulator", default=None)
 _gpus: dict[torch.device, Device] = {}

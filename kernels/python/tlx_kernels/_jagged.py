@@ -4,8 +4,8 @@ from torch import Tensor
 
 from ._attention import Result
 from ._call import call
+from ._errors import about
 from ._passes import Options
-from ._tensor import about
 
 _NAME = "jagged_flash_attention"
 _NAMES = {

@@ -8,7 +8,7 @@ import torch
 
 from . import _native
 from ._device import default_device, locate
-from ._tensor import about, describe
+from ._errors import about
 
 StrPath = str | os.PathLike[str]
 
@@ -45,19 +45,10 @@ class Kernel:
         first = next(iter(tensors), "grid")
         device = tensors[first].device if tensors else default_device()
         native_device, stream = locate(self.name, first, device)
-        raw = [(name, self._describe(name, arg, device)) for name, arg in args.items()]
-        self._native.launch(native_device, stream, self._three_axes(grid), raw)
+        self._native.launch(native_device, stream, self._three_axes(grid), list(args.items()))
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(self.params)}) for {', '.join(self.archs)}>"
-
-    def _describe(self, name: str, arg: object, device: torch.device) -> object:
-        if isinstance(arg, torch.Tensor):
-            return describe(self.name, name, arg, device)
-        # The native half would take a tuple for the description of a tensor.
-        if isinstance(arg, tuple):
-            raise ValueError(about(self.name, name, f"expected a tensor or a number, found {arg}"))
-        return arg
 
     def _three_axes(self, grid: int | Sequence[int]) -> tuple[int, ...]:
         axes = tuple(grid) if isinstance(grid, Sequence) else (grid,)

@@ -12,10 +12,10 @@ from torch.autograd.function import once_differentiable
 from . import _native, _passes, _tuning
 from ._attention import Result, Window, window_bounds
 from ._call import expect_tensor, reword
+from ._errors import about
 from ._operators import Context
 from ._passes import FUNCTION, Options, copyable
 from ._quantise import FP8_TYPES, to_fp8, to_mxfp8
-from ._tensor import RawTensor, about, describe
 
 _NAMES = {"scale": "softmax_scale", "q_offsets": "cu_seqlens_q", "k_offsets": "cu_seqlens_k"} | {
     f"{name}_{kind}scales": f"{name}_descale"
@@ -204,10 +204,6 @@ def _describe_call(data: Sequence[Tensor], settings: Settings) -> tuple[object, 
     return _passes.describe_call(q, k, v, (q_offsets, k_offsets, None), options, _tuning.current)
 
 
-def _describe(names: Sequence[str], tensors: Sequence[Tensor], like: Tensor) -> list[RawTensor]:
-    return [describe(FUNCTION, *named, like.device) for named in zip(names, tensors, strict=True)]
-
-
 def _new_outputs(data: list[Tensor], *rest: object) -> tuple[Tensor, Tensor]:
     return _passes.new_outputs(data[0], data[1], (), False, torch.bfloat16)
 
@@ -221,10 +217,9 @@ def _forward(
     data: list[Tensor], scales: list[Tensor], is_mx: bool, *settings: object
 ) -> tuple[Tensor, Tensor]:
     call, outputs = _describe_call(data, settings), _new_outputs(data)
-    q, k, v = _describe(("q_scales", "k_scales", "v_scales"), scales, data[0])
-    raw = [(q, None), (k, None), (None, v)] if is_mx else [q, k, v]
-    tensors = _describe(("out", "lse"), outputs, data[0])
-    _native.scaled_forward(call, raw, tensors, partial(_passes.scratch, data[0]))
+    q, k, v = scales
+    by_axis = [(q, None), (k, None), (None, v)] if is_mx else scales
+    _native.scaled_forward(call, by_axis, outputs, partial(_passes.scratch, data[0]))
     return outputs
 
 
@@ -240,14 +235,9 @@ def _new_gradients(quantised: list[Tensor], *rest: object) -> list[Tensor]:
 def _backward(quantised: list[Tensor], read: list[Tensor], *settings: object) -> list[Tensor]:
     """`quantised` has the data and both scales of `q`, `k`, `v` and `dout`."""
     call, gradients = _describe_call(quantised[:9:3], settings), _new_gradients(quantised)
-    raw = _describe(["quantised"] * 12, quantised, read[0])
-    *scales, of_dout = zip(raw[1::3], raw[2::3], strict=True)
-    names = ("out", "lse", "dout", "dlse", "dq", "dk", "dv")
-    tensors, allocate = (
-        _describe(names, read + gradients, read[0]),
-        partial(_passes.scratch, read[0]),
-    )
-    _native.mxfp8_backward(call, scales, tensors, (raw[9], of_dout), allocate)
+    *scales, of_dout = zip(quantised[1::3], quantised[2::3], strict=True)
+    allocate = partial(_passes.scratch, read[0])
+    _native.mxfp8_backward(call, scales, read + gradients, (quantised[9], of_dout), allocate)
     return gradients
 
 

@@ -1,11 +1,11 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from ._tensor import RawTensor
+from torch import Tensor
 
 _Call: TypeAlias = tuple[object, ...]
-_MxScales: TypeAlias = tuple[RawTensor | None, RawTensor | None]
-_Allocate: TypeAlias = Callable[[int], tuple[object, RawTensor]]
+_MxScales: TypeAlias = tuple[Tensor | None, Tensor | None]
+_Allocate: TypeAlias = Callable[[int], Tensor]
 
 class SimulationError(RuntimeError): ...
 class KernelTimeout(RuntimeError): ...
@@ -36,13 +36,13 @@ class Variant:
 def version() -> str: ...
 def shipped_kernels(device: Device) -> dict[str, dict[str, int]]: ...
 def attention_forward(
-    call: _Call, out: RawTensor, lse: RawTensor, allocate: _Allocate, blocks: object
+    call: _Call, out: Tensor, lse: Tensor, allocate: _Allocate, blocks: object
 ) -> None: ...
 def attention_backward(
     call: _Call,
-    tensors: Sequence[RawTensor],
-    dlse: RawTensor | None,
-    learned: Sequence[tuple[str, RawTensor]],
+    tensors: Sequence[Tensor],
+    dlse: Tensor | None,
+    learned: Sequence[tuple[str, Tensor]],
     allocate: _Allocate,
     blocks: object,
 ) -> None: ...
@@ -50,19 +50,19 @@ def attention_plan(
     call: _Call, q_offsets: Sequence[int] | None, k_offsets: Sequence[int] | None
 ) -> Plan: ...
 def select_blocks(
-    call: _Call, selection: tuple[float, int, bool], mask: RawTensor, allocate: _Allocate
+    call: _Call, selection: tuple[float, int, bool], mask: Tensor, allocate: _Allocate
 ) -> None: ...
-def block_forward(call: _Call, out: RawTensor) -> None: ...
-def block_backward(call: _Call, tensors: Sequence[RawTensor]) -> None: ...
-def quantise_fp8(call: _Call, scales: RawTensor, seed: int | None) -> None: ...
+def block_forward(call: _Call, out: Tensor) -> None: ...
+def block_backward(call: _Call, tensors: Sequence[Tensor]) -> None: ...
+def quantise_fp8(call: _Call, scales: Tensor, seed: int | None) -> None: ...
 def quantise_mxfp8(call: _Call, scales: _MxScales) -> None: ...
 def scaled_forward(
-    call: _Call, scales: Sequence[object], tensors: Sequence[RawTensor], allocate: _Allocate
+    call: _Call, scales: Sequence[object], tensors: Sequence[Tensor], allocate: _Allocate
 ) -> None: ...
 def mxfp8_backward(
     call: _Call,
     scales: Sequence[_MxScales],
-    tensors: Sequence[RawTensor],
-    dout: tuple[RawTensor, _MxScales],
+    tensors: Sequence[Tensor],
+    dout: tuple[Tensor, _MxScales],
     allocate: _Allocate,
 ) -> None: ...

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._errors import about
 from ._operators import Attend
 from ._passes import FUNCTION, Lengths, Options
-from ._tensor import about
 
 # PyTorch declares no type with a jagged tensor's own methods.
 Nested = Any

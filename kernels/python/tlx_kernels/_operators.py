@@ -9,8 +9,8 @@ from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 
 from . import _passes, _tuning
+from ._errors import about
 from ._passes import Lengths, Options
-from ._tensor import about
 
 Attend = Callable[[Sequence[Tensor], Lengths, Options], tuple[Tensor, Tensor]]
 """`attend`, or a variant's like of it."""

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from . import _native
 from ._device import locate
-from ._tensor import RawTensor, describe, describe_new
 from ._tuning import Tuning
 
 FUNCTION = "attention"
@@ -40,11 +39,8 @@ class Scores(NamedTuple):
     learned: Sequence[str] = ()
     """The tensors whose gradients are wanted."""
 
-    def describe(self, device: torch.device) -> tuple[object, ...]:
-        tensors = [
-            (name, describe(FUNCTION, name, it, device)) for name, it in self.tensors.items()
-        ]
-        return self.variant, tensors, list(self.scalars.items())
+    def describe(self) -> tuple[object, ...]:
+        return self.variant, list(self.tensors.items()), list(self.scalars.items())
 
 
 def unpack(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -56,15 +52,15 @@ def new_outputs(
     q: Tensor, k: Tensor, lengths: Lengths, shared_q: bool, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE, unwritten. The native half refuses inputs of a wrong rank."""
-    shape = tuple(q.shape)
+    shape: Sequence[int] = q.shape
     if shared_q:
         k_offsets = lengths[1]
         shape = (k.shape[0] if k_offsets is None else max(k_offsets.numel() - 1, 0), *shape)
     if len(shape) < 3:
         return q.new_empty(0), q.new_empty(0)
     # PyTorch parses separate extents faster than a tuple.
-    out = q.new_empty(*shape, dtype=dtype)
-    return out, q.new_empty(*shape[:-3], shape[-2], shape[-3], dtype=torch.float32)
+    *batch, rows, heads, _ = shape
+    return q.new_empty(*shape, dtype=dtype), q.new_empty(*batch, heads, rows, dtype=torch.float32)
 
 
 def forward(
@@ -80,9 +76,7 @@ def forward(
     q, k, v = unpack(inputs)
     call = describe_call(q, k, v, lengths, options, tuning, scores)
     out, lse = new_outputs(q, k, lengths, options.shared_q)
-    _native.attention_forward(
-        call, describe_new(out), describe_new(lse), partial(scratch, q), blocks
-    )
+    _native.attention_forward(call, out, lse, partial(scratch, q), blocks)
     return out, lse
 
 
@@ -107,17 +101,11 @@ def backward(
     dout = torch.zeros_like(out) if dout is None else copyable(dout)
     dlse = None if dlse is None else dlse.contiguous()
     gradients = [tensor.new_empty(*tensor.shape) for tensor in inputs]
-    named = zip(_BACKWARD_TENSORS, (out, lse, dout, *unpack(gradients)), strict=True)
-    raw = [describe(FUNCTION, name, tensor, q.device) for name, tensor in named]
-    raw_dlse = None if dlse is None else describe(FUNCTION, "dlse", dlse, q.device)
     tables = {} if scores is None else {name: scores.tensors[name] for name in scores.learned}
     learned = {name: torch.empty_like(table) for name, table in tables.items()}
-    raw_learned = [(name, describe_new(tensor)) for name, tensor in learned.items()]
-    _native.attention_backward(call, raw, raw_dlse, raw_learned, partial(scratch, q), blocks)
+    tensors, allocate = (out, lse, dout, *unpack(gradients)), partial(scratch, q)
+    _native.attention_backward(call, tensors, dlse, list(learned.items()), allocate, blocks)
     return [*gradients, *learned.values()]
-
-
-_BACKWARD_TENSORS = ("out", "lse", "dout", "dq", "dk", "dv")
 
 
 def describe_call(
@@ -129,31 +117,12 @@ def describe_call(
     tuning: Tuning,
     scores: Scores | None = None,
 ) -> tuple[object, ...]:
-    device = q.device
-    native_device, stream = locate(FUNCTION, "q", device)
-    q_offsets, k_offsets, k_used = lengths
-    return (
-        native_device,
-        stream,
-        (
-            describe(FUNCTION, "q", q, device),
-            describe(FUNCTION, "k", k, device),
-            describe(FUNCTION, "v", v, device),
-        ),
-        (
-            None if q_offsets is None else describe(FUNCTION, "q_offsets", q_offsets, device),
-            None if k_offsets is None else describe(FUNCTION, "k_offsets", k_offsets, device),
-            None if k_used is None else describe(FUNCTION, "k_used", k_used, device),
-        ),
-        options,
-        tuning,
-        None if scores is None else scores.describe(device),
-    )
+    device, stream = locate(FUNCTION, "q", q.device)
+    return device, stream, (q, k, v), lengths, options, tuning, scores and scores.describe()
 
 
-def scratch(like: Tensor, size: int) -> tuple[Tensor, RawTensor]:
-    memory = like.new_empty(size, dtype=torch.uint8)
-    return memory, describe_new(memory)
+def scratch(like: Tensor, size: int) -> Tensor:
+    return like.new_empty(size, dtype=torch.uint8)
 
 
 def copyable(tensor: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 from . import _native
 from ._call import expect_tensor, reword
 from ._device import locate
+from ._errors import about
 from ._passes import FUNCTION
-from ._tensor import RawTensor, about, describe, describe_new
 
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _BLOCK_ROWS, _PACKED_BYTES = 128, 512
@@ -100,12 +100,7 @@ def _blocks(x: Tensor, offsets: Tensor | None) -> tuple[int, ...]:
 
 
 def _describe_call(x: Tensor, offsets: Tensor | None, data: Tensor) -> tuple[object, ...]:
-    return (
-        *locate(FUNCTION, "x", x.device),
-        describe(FUNCTION, "x", x, x.device),
-        None if offsets is None else describe(FUNCTION, "offsets", offsets, x.device),
-        describe_new(data),
-    )
+    return *locate(FUNCTION, "x", x.device), x, offsets, data
 
 
 def _new_fp8(
@@ -119,7 +114,7 @@ def to_fp8(
     x: Tensor, offsets: Tensor | None, dtype: torch.dtype, seed: int | None
 ) -> tuple[Tensor, Tensor]:
     data, scales = _new_fp8(x, offsets, dtype, seed)
-    _native.quantise_fp8(_describe_call(x, offsets, data), describe_new(scales), seed)
+    _native.quantise_fp8(_describe_call(x, offsets, data), scales, seed)
     return data, scales
 
 
@@ -133,8 +128,7 @@ def _new_mxfp8(x: Tensor, offsets: Tensor | None, head_dim: bool, sequence: bool
 def to_mxfp8(x: Tensor, offsets: Tensor | None, head_dim: bool, sequence: bool) -> list[Tensor]:
     """The data, and the scales along each chosen axis. For both, each 32 by 32 have one scale."""
     data, *scales = _new_mxfp8(x, offsets, head_dim, sequence)
-    raw: list[RawTensor] = [describe_new(tensor) for tensor in scales]
-    by_axis = raw[0] if head_dim else None, raw[-1] if sequence else None
+    by_axis = scales[0] if head_dim else None, scales[-1] if sequence else None
     _native.quantise_mxfp8(_describe_call(x, offsets, data), by_axis)
     return [data, *scales]
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from . import _native, _passes, _tuning
+from ._errors import about
 from ._operators import CALL, Attend, Context, attend, refuse_tangents, split
 from ._passes import Lengths, Options
-from ._tensor import about
 
 variants: list[_native.Variant] = []
 """All that were loaded. An operator names one by its index."""

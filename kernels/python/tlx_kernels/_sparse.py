@@ -9,8 +9,8 @@ from torch.nn.attention.flex_attention import BlockMask
 from . import _sparse_operators
 from ._attention import FLASH_NAMES, Result, Window, _options
 from ._call import _check, autocast, expect_tensor, reword
+from ._errors import about
 from ._passes import FUNCTION, Lengths, Options
-from ._tensor import about
 
 BLOCK = 128
 

@@ -1,6 +1,5 @@
 """Sparse attention and the selection of blocks, as `torch.library` operators."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,14 +8,9 @@ from torch import Tensor
 
 from . import _native, _passes, _tuning
 from ._operators import CALL, Context, _attention_shapes, _gradient_shapes, split
-from ._tensor import describe, describe_new
 
 # A mask, or the counts and the indices of each list.
 _BLOCKS = "Tensor[] blocks, SymInt key_blocks, int[] block_size"
-
-
-def _describe(blocks: Sequence[Tensor], key_blocks: int, size: Sequence[int], q: Tensor) -> object:
-    return [describe(_passes.FUNCTION, "blocks", it, q.device) for it in blocks], key_blocks, size
 
 
 @torch.library.custom_op(
@@ -27,7 +21,7 @@ def _describe(blocks: Sequence[Tensor], key_blocks: int, size: Sequence[int], q:
 def attention(
     blocks: list[Tensor], key_blocks: int, size: list[int], inputs: list[Tensor], *rest: object
 ) -> tuple[Tensor, Tensor]:
-    raw = _describe(blocks, key_blocks, size, inputs[0])
+    raw = blocks, key_blocks, size
     return _passes.forward(inputs, *split(rest), _tuning.current, blocks=raw)
 
 
@@ -47,7 +41,7 @@ def _backward(
     inputs: list[Tensor],
     *rest: object,
 ) -> list[Tensor]:
-    raw = _describe(blocks, key_blocks, size, inputs[0])
+    raw = blocks, key_blocks, size
     return _passes.backward(
         inputs, *split(rest), _tuning.current, (out, lse), dout, dlse, blocks=raw
     )
@@ -89,7 +83,7 @@ def select(
     (q, k), selection = inputs, (ratio, query_block, keep_diagonal)
     call = _passes.describe_call(q, k, k, *split(rest), _tuning.current)
     mask = q.new_empty(shape, dtype=torch.bool)
-    _native.select_blocks(call, selection, describe_new(mask), partial(_passes.scratch, q))
+    _native.select_blocks(call, selection, mask, partial(_passes.scratch, q))
     return mask
 
 

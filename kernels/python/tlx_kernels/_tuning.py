@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 from . import _native
+from ._errors import about
 from ._kernel import Kernel
-from ._tensor import about
 
 Scheduler = Literal["zigzag", "counter", "launch_control"]
 

@@ -8,9 +8,28 @@ from torch import Tensor
 from . import _native, _scores
 from ._attention import FLASH_NAMES, Result, Window, window_bounds
 from ._call import call
+from ._errors import about
 from ._kernel import StrPath
 from ._passes import Options
-from ._tensor import TORCH_DTYPES, about
+
+_DTYPES = {
+    "bool": torch.bool,
+    "i8": torch.int8,
+    "u8": torch.uint8,
+    "i16": torch.int16,
+    "u16": torch.uint16,
+    "i32": torch.int32,
+    "u32": torch.uint32,
+    "i64": torch.int64,
+    "u64": torch.uint64,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "f32": torch.float32,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "e8m0": torch.float8_e8m0fnu,
+    "e2m1x2": torch.float4_e2m1fn_x2,
+}
 
 # A variant's own fields keep their names.
 _NAMES = {name: FLASH_NAMES[name] for name in ("scale", "q_offsets", "k_offsets", "k_used")}
@@ -28,7 +47,7 @@ class Variant:
         native = _native.Variant(name, os.fspath(folder))
         fields = native.fields()
         self.name, self.fields = name, tuple(field for field, *_ in fields)
-        self._dtypes = {it: TORCH_DTYPES[dtype] for it, dtype, is_tensor, _ in fields if is_tensor}
+        self._dtypes = {it: _DTYPES[dtype] for it, dtype, is_tensor, _ in fields if is_tensor}
         self._learned = tuple(field for field, *_, is_learned in fields if is_learned)
         self._index = len(_scores.variants)
         _scores.variants.append(native)

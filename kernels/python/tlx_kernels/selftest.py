@@ -5,14 +5,18 @@ other. A pass's check also covers the small kernels that run before and after it
 """
 
 import argparse
+import multiprocessing
 import os
 import platform
-import subprocess
 import sys
+import tempfile
+import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatch
 from functools import partial
+from multiprocessing import connection
 from pathlib import Path
 
 import torch
@@ -25,21 +29,46 @@ from ._device import locate
 
 _COVERED = ("prepare", "finish", "pool", "select", "mark", "list")
 
+# Children are forks of a process that has imported torch, but has not opened the GPU.
+_PROCESSES = multiprocessing.get_context("forkserver")
+# Starting a child polls all the others, which races with a thread that is joining one.
+_REAPING = threading.Lock()
+
+
+@contextmanager
+def _card(simulated: str | None) -> Iterator[tuple[torch.device, dict[str, dict[str, int]]]]:
+    """Where tensors go, and the constants of each kernel that runs there."""
+    device = torch.device("cpu") if simulated else torch.device("cuda", 0)
+    with tlx_kernels.simulate(simulated) if simulated else nullcontext():
+        yield device, _native.shipped_kernels(locate("selftest", "device", device)[0])
+
+
+def _check_as_child(name: str, simulated: str | None, log: str) -> None:
+    with open(log, "a") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    with _card(simulated) as (device, shipped):
+        sys.exit(0 if check(name, shipped[name], device) else 1)
+
 
 def _check_apart(name: str, arguments: argparse.Namespace) -> tuple[bool, str]:
     """Whether the kernel passed, and its part of the report."""
-    command = [sys.executable, "-m", "tlx_kernels.selftest", "--child", name]
-    command += ["--simulate", arguments.simulate] if arguments.simulate else []
-    child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    try:
-        output, _ = child.communicate(timeout=arguments.limit)
-        verdict = f"FAILED with status {child.returncode}" if child.returncode else "passed"
-    except subprocess.TimeoutExpired:
-        child.kill()
-        output, _ = child.communicate()
-        verdict = f"FAILED: no end within {arguments.limit:g} s"
+    with tempfile.NamedTemporaryFile("r") as log:
+        child = _PROCESSES.Process(
+            target=_check_as_child, args=(name, arguments.simulate, log.name)
+        )
+        with _REAPING:
+            child.start()
+        has_ended = bool(connection.wait([child.sentinel], arguments.limit))
+        if not has_ended:
+            child.kill()
+        with _REAPING:
+            child.join()
+        verdict = f"FAILED with status {child.exitcode}" if child.exitcode else "passed"
+        if not has_ended:
+            verdict = f"FAILED: no end within {arguments.limit:g} s"
+        lines = "".join(f"    {line}\n" for line in log.read().splitlines())
     print(f"{name}: {verdict}", flush=True)
-    lines = "".join(f"    {line}\n" for line in output.splitlines())
     return verdict == "passed", f"{name}: {verdict}\n{lines}"
 
 
@@ -66,7 +95,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--limit", type=float, default=120, help="seconds for each kernel")
     parser.add_argument("--jobs", type=int, default=4, help="kernels to check at once")
     parser.add_argument("--simulate", metavar="ARCH", help="use the simulator, such as sm_100a")
-    parser.add_argument("--child", help=argparse.SUPPRESS)
     return parser
 
 
@@ -75,12 +103,9 @@ def main() -> int:
     arguments = parser.parse_args()
     if not arguments.simulate and not torch.cuda.is_available():
         parser.error("torch sees no GPU; `--simulate sm_100a` needs none")
-    device = torch.device("cpu") if arguments.simulate else torch.device("cuda", 0)
-    with tlx_kernels.simulate(arguments.simulate) if arguments.simulate else nullcontext():
-        shipped = _native.shipped_kernels(locate("selftest", "device", device)[0])
-        if arguments.child:
-            return 0 if check(arguments.child, shipped[arguments.child], device) else 1
-    passes = (name for name in shipped if name.split("_")[1] not in _COVERED)
+    _PROCESSES.set_forkserver_preload(["tlx_kernels._checks"])
+    with _card(arguments.simulate) as (device, shipped):
+        passes = [name for name in shipped if name.split("_")[1] not in _COVERED]
     if not (names := [name for name in passes if fnmatch(name, arguments.pattern)]):
         parser.error(f"no shipped kernel matches {arguments.pattern}")
     with ThreadPoolExecutor(max(arguments.jobs, 1)) as pool:

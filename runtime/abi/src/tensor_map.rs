@@ -2,6 +2,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Dtype;
 
+const MAX_RANK: usize = 5;
+
 /// How the 16-byte chunks of a row are permuted in shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -53,7 +55,7 @@ impl TileBox {
     /// Checks the limits that `cuTensorMapEncodeTiled` puts on a box.
     pub fn validate(&self) -> Result<(), TensorMapError> {
         let extents = &self.extents;
-        require((1..=5).contains(&extents.len()), || {
+        require((1..=MAX_RANK).contains(&extents.len()), || {
             format!("a tensor map has 1 to 5 axes, not {}", extents.len())
         })?;
         require(extents.iter().all(|extent| (1..=256).contains(extent)), || {
@@ -74,8 +76,8 @@ impl TileBox {
 pub struct TensorMap {
     tile_box: TileBox,
     address: u64,
-    shape: Vec<u64>,
-    byte_strides: Vec<u64>,
+    shape: [u64; MAX_RANK],
+    byte_strides: [u64; MAX_RANK],
     last_element_offset: u64,
     steps: Option<[i32; 2]>,
 }
@@ -102,9 +104,9 @@ impl TensorMap {
         require(!tile_box.written || row.is_multiple_of(16), || {
             format!("TMA would store past the end of rows of {row} bytes; use a multiple of 16")
         })?;
-        let byte_strides = byte_strides(tile_box.dtype, shape, strides).collect();
+        let byte_strides = padded(byte_strides(tile_box.dtype, shape, strides));
         let last_element_offset = last_element_offset(tile_box.dtype, shape, strides);
-        let shape = shape.iter().map(|&extent| extent as u64).collect();
+        let shape = padded(shape.iter().map(|&extent| extent as u64));
         Ok(Self {
             tile_box: tile_box.clone(),
             address,
@@ -207,13 +209,17 @@ impl TensorMap {
 
     /// Elements along each axis, outermost first.
     pub fn shape(&self) -> &[u64] {
-        &self.shape
+        &self.shape[..self.tile_box.extents.len()]
     }
 
     /// The stride of every axis but the last, which is contiguous; outermost first.
     pub fn byte_strides(&self) -> &[u64] {
-        &self.byte_strides
+        &self.byte_strides[..self.tile_box.extents.len() - 1]
     }
+}
+
+fn padded(mut numbers: impl Iterator<Item = u64>) -> [u64; MAX_RANK] {
+    std::array::from_fn(|_| numbers.next().unwrap_or(0))
 }
 
 /// The stride of every axis but the last. The driver checks even those that are never used.

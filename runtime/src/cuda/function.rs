@@ -74,7 +74,7 @@ fn load_module(gpu: &Gpu, kernel: &str, code: Code) -> Result<sys::CUmodule> {
 /// The storage of one parameter. The driver copies as many bytes as the kernel declares.
 enum Slot {
     Word([u8; 8]),
-    TensorMap(sys::CUtensorMap),
+    TensorMap(Box<sys::CUtensorMap>),
 }
 
 impl Slot {
@@ -82,7 +82,9 @@ impl Slot {
         Ok(match value {
             Value::Scalar(scalar) => Slot::Word(scalar.padded_bytes()),
             Value::Pointer(address) => Slot::Word(address.to_le_bytes()),
-            Value::TensorMap(map) => Slot::TensorMap(tensor_map::encode(map, gpu.driver_version)?),
+            Value::TensorMap(map) => {
+                Slot::TensorMap(tensor_map::encode(map, gpu.driver_version)?.into())
+            }
             Value::Watchdog => Slot::Word(
                 function.watchdog.as_ref().map_or(0, |words| words.address).to_le_bytes(),
             ),
@@ -92,7 +94,7 @@ impl Slot {
     fn as_mut_ptr(&mut self) -> *mut c_void {
         match self {
             Slot::Word(word) => ptr::from_mut(word).cast(),
-            Slot::TensorMap(map) => ptr::from_mut(map).cast(),
+            Slot::TensorMap(map) => ptr::from_mut(&mut **map).cast(),
         }
     }
 }

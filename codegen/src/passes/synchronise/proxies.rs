@@ -46,6 +46,8 @@ pub(super) fn add_fences(kernel: &mut Kernel) {
                     owed = None;
                     false
                 }
+                // A wait hands nothing on, so one fence can serve the accesses on both sides.
+                Op::DotWait { .. } | Op::BarrierWait(..) => false,
                 op if op.is_pure() => false,
                 _ => {
                     block.insts.extend(owed.take().map(fence));

@@ -109,18 +109,21 @@ impl<V: Variant> Mask<V> {
         let rows = || self.first + arange(self.rows).expand_dims(1);
         // Counting the rows' bounds from the block's start leaves the columns constant.
         let columns = || arange(width).expand_dims(0);
-        if hides_end {
-            let rows = rows();
-            let mut end = self.columns(rows).end.clamp(0, self.extents().1);
-            if self.rules.cut.pass == Pass::Backward {
-                // Keys past the end would add to the queries' gradient.
-                end = select(rows < self.extents().0, end, 0);
+        // Most blocks then take one branch, not two.
+        if hides_end | hides_start {
+            if hides_end {
+                let rows = rows();
+                let mut end = self.columns(rows).end.clamp(0, self.extents().1);
+                if self.rules.cut.pass == Pass::Backward {
+                    // Keys past the end would add to the queries' gradient.
+                    end = select(rows < self.extents().0, end, 0);
+                }
+                tiles = keep(tiles, columns() < end - block * width);
             }
-            tiles = keep(tiles, columns() < end - block * width);
-        }
-        if hides_start {
-            let start = self.columns(rows()).start.max(0);
-            tiles = keep(tiles, columns() >= start - block * width);
+            if hides_start {
+                let start = self.columns(rows()).start.max(0);
+                tiles = keep(tiles, columns() >= start - block * width);
+            }
         }
         let (variant, at) = (self.rules.variant, self.at(block * width, width));
         if !self.rules.features.masks {

@@ -71,7 +71,11 @@ impl Side {
     }
 
     /// The first row of `sequence` on a jagged side, for -1 to `batch + 1`.
-    pub fn offset(self, sequence: I32, batch: I32) -> I32 {
+    pub fn offset<K: Kind<With<Scalar> = K> + Kind<With<K> = K>>(
+        self,
+        sequence: Value<i32, K>,
+        batch: I32,
+    ) -> Value<i32, K> {
         let is_listed = self.is_jagged() & (sequence >= 0) & (sequence <= batch);
         let outer = select(sequence < 0, 0, self.rows);
         (self.offsets + sequence).load_masked(is_listed, outer).clamp(0, self.rows)

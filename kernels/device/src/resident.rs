@@ -16,10 +16,14 @@ impl<T: Factor> Resident<T> {
 
     /// Starts the products of these rows with each row of `block`.
     pub fn dot(self, block: Smem<T>) -> InFlight {
-        let none = zeros::<f32>([self.view.shape()[0], block.shape()[0]]);
+        self.add_dot(block, zeros([self.view.shape()[0], block.shape()[0]]))
+    }
+
+    /// The same, added to `start`.
+    pub fn add_dot(self, block: Smem<T>, start: Tile<f32>) -> InFlight {
         match self.registers {
-            Some(rows) => async_dot(rows, local_trans(block), none),
-            None => async_dot(self.view, local_trans(block), none),
+            Some(rows) => async_dot(rows, local_trans(block), start),
+            None => async_dot(self.view, local_trans(block), start),
         }
     }
 }

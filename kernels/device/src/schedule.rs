@@ -116,12 +116,15 @@ impl Grid {
         first_slot(self.side.offset(sequence, self.batch), sequence, self.rows)
     }
 
+    /// Each round tries 32 sequences. Even if the offsets fall, the result never falls with `slot`.
     pub fn sequence_of(self, slot: I32) -> I32 {
         let (mut low, mut high) = (val(-1), self.batch + 1);
         while low + 1 < high {
-            let middle = (low + high) >> 1;
-            let is_before = self.first_slot(middle) <= slot;
-            (low, high) = (select(is_before, middle, low), select(is_before, high, middle));
+            let stride = (high - low + 31) >> 5;
+            let probes = arange(32) * stride + low;
+            let starts = first_slot(self.side.offset(probes, self.batch), probes, self.rows);
+            low = select((probes < high) & (starts <= slot), probes, low).reduce_max(0).item();
+            high = high.min(low + stride);
         }
         low
     }
@@ -155,7 +158,11 @@ impl Claims {
 }
 
 /// [`Grid::first_slot`] of the sequence that starts at `offset`.
-pub(crate) fn first_slot(offset: I32, sequence: I32, rows: usize) -> I32 {
+pub(crate) fn first_slot<K: Kind<With<Scalar> = K> + Kind<With<K> = K>>(
+    offset: Value<i32, K>,
+    sequence: Value<i32, K>,
+    rows: usize,
+) -> Value<i32, K> {
     offset / rows + sequence + 1
 }
 

@@ -34,10 +34,10 @@ impl Softmax {
         Self { lift, ..self }
     }
 
-    /// Makes the later weights `2^by` times as large, and the sums with them.
-    pub(crate) fn shift(&mut self, by: F32) {
+    /// Makes the later weights larger by a `factor`, which is `2^by`, and the sums with them.
+    pub(crate) fn shift(&mut self, by: F32, factor: F32) {
         self.max -= by;
-        self.sums *= by.exp2();
+        self.sums *= factor;
     }
 
     /// Changes the scale, for the blocks that follow.

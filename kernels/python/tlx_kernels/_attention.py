@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ._call import call, unsupported
 from ._errors import about
-from ._operators import Attend
 from ._passes import Options
 from ._scores import built_in
 
@@ -83,10 +82,10 @@ def flash_attn_func(
         ValueError: For a wrong type, shape, device, stride or alignment.
     """
     name = "flash_attn_func"
-    attend = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
+    scores = built_in(dropout_p, softcap, alibi_slopes)
     options = _options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
-    outputs = call(name, FLASH_NAMES, (q, k, v), (None, None, seqused_k), options, attend)
-    return _result(name, outputs, return_attn_probs, return_lse)
+    outputs = call(name, FLASH_NAMES, (q, k, v), (None, None, seqused_k), options, scores)
+    return _result(name, outputs, dropout_p, return_attn_probs, return_lse)
 
 
 def flash_attn_kvpacked_func(
@@ -110,10 +109,10 @@ def flash_attn_kvpacked_func(
     The backward pass writes the gradient of `kv` in one piece, without a copy.
     """
     name = "flash_attn_kvpacked_func"
-    attend = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
+    scores = built_in(dropout_p, softcap, alibi_slopes)
     options = _options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
-    outputs = call(name, _KV_NAMES, (q, kv), (None, None, seqused_k), options, attend)
-    return _result(name, outputs, return_attn_probs, return_lse)
+    outputs = call(name, _KV_NAMES, (q, kv), (None, None, seqused_k), options, scores)
+    return _result(name, outputs, dropout_p, return_attn_probs, return_lse)
 
 
 def flash_attn_qkvpacked_func(
@@ -135,10 +134,10 @@ def flash_attn_qkvpacked_func(
     The backward pass writes the gradient of `qkv` in one piece, without a copy.
     """
     name = "flash_attn_qkvpacked_func"
-    attend = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
+    scores = built_in(dropout_p, softcap, alibi_slopes)
     options = _options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
-    outputs = call(name, _QKV_NAMES, (qkv,), (None, None, None), options, attend)
-    return _result(name, outputs, return_attn_probs, return_lse)
+    outputs = call(name, _QKV_NAMES, (qkv,), (None, None, None), options, scores)
+    return _result(name, outputs, dropout_p, return_attn_probs, return_lse)
 
 
 def flash_attn_varlen_func(
@@ -183,12 +182,12 @@ def flash_attn_varlen_func(
     name = "flash_attn_varlen_func"
     if block_table is not None:
         raise unsupported(name, "block_table", "paged keys are not supported; pass None")
-    attend = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
+    scores = built_in(dropout_p, softcap, alibi_slopes)
     options = _options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
     outputs = call(
-        name, FLASH_NAMES, (q, k, v), (cu_seqlens_q, cu_seqlens_k, seqused_k), options, attend
+        name, FLASH_NAMES, (q, k, v), (cu_seqlens_q, cu_seqlens_k, seqused_k), options, scores
     )
-    return _result(name, outputs, return_attn_probs, return_lse)
+    return _result(name, outputs, dropout_p, return_attn_probs, return_lse)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -213,12 +212,12 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Result:
     """`flash_attn_varlen_func` with `kv` of shape `[k_tokens, 2, kv_heads, head_dim]`."""
     name = "flash_attn_varlen_kvpacked_func"
-    attend = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
+    scores = built_in(dropout_p, softcap, alibi_slopes)
     options = _options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
     outputs = call(
-        name, _KV_NAMES, (q, kv), (cu_seqlens_q, cu_seqlens_k, seqused_k), options, attend
+        name, _KV_NAMES, (q, kv), (cu_seqlens_q, cu_seqlens_k, seqused_k), options, scores
     )
-    return _result(name, outputs, return_attn_probs, return_lse)
+    return _result(name, outputs, dropout_p, return_attn_probs, return_lse)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -239,24 +238,10 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Result:
     """`flash_attn_varlen_func` with `qkv` of shape `[tokens, 3, heads, head_dim]`."""
     name = "flash_attn_varlen_qkvpacked_func"
-    attend = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
+    scores = built_in(dropout_p, softcap, alibi_slopes)
     options = _options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
-    outputs = call(name, _QKV_NAMES, (qkv,), (cu_seqlens, cu_seqlens, None), options, attend)
-    return _result(name, outputs, return_attn_probs, return_lse)
-
-
-def _scores(
-    function: str,
-    dropout_p: float,
-    softcap: float,
-    alibi_slopes: Tensor | None,
-    return_attn_probs: bool,
-) -> Attend:
-    if return_attn_probs and dropout_p != 0:
-        raise unsupported(
-            function, "return_attn_probs", "dropout's mask is not kept; use `return_lse`"
-        )
-    return built_in(dropout_p, softcap, alibi_slopes)
+    outputs = call(name, _QKV_NAMES, (qkv,), (cu_seqlens, cu_seqlens, None), options, scores)
+    return _result(name, outputs, dropout_p, return_attn_probs, return_lse)
 
 
 def window_bounds(function: str, window_size: Window) -> tuple[int | None, int | None]:
@@ -282,11 +267,18 @@ def _options(
 
 
 def _result(
-    function: str, outputs: tuple[Tensor, Tensor], return_attn_probs: bool, return_lse: bool
+    function: str,
+    outputs: tuple[Tensor, Tensor],
+    dropout_p: float,
+    return_attn_probs: bool,
+    return_lse: bool,
 ) -> Result:
-    out, lse = outputs
     if not return_attn_probs:
-        return outputs if return_lse else out
+        return outputs if return_lse else outputs[0]
+    out, lse = outputs
+    if dropout_p != 0:
+        reason = "dropout's mask is not kept; use `return_lse`"
+        raise unsupported(function, "return_attn_probs", reason)
     if return_lse:
         raise ValueError(about(function, "return_lse", "pass it or `return_attn_probs`, not both"))
     return out, lse, lse.new_empty(0, dtype=out.dtype)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._errors import about
 from ._nested import attend_nested
-from ._operators import Attend, attend
+from ._operators import Attend, attend, attend_eagerly, is_eager
 from ._passes import FUNCTION, Lengths, Options
 
 _LENGTHS = ("q_offsets", "k_offsets", "k_used")
@@ -24,16 +24,24 @@ def call(
     inputs: Sequence[Tensor],
     lengths: Lengths,
     options: Options,
-    attend: Attend = attend,
+    variant: Attend | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE. `names` has what `function` calls the passes' arguments."""
     try:
+        autocasts = torch._C._is_any_autocast_enabled()
+        if variant is None and len(inputs) == 3 and not autocasts and is_eager(inputs):
+            # The usual call is tried first, since what `_check` looks for would make it fail.
+            try:
+                return attend_eagerly(inputs, lengths, options)
+            except (OverflowError, RuntimeError, TypeError, ValueError):
+                if not _check(inputs, lengths, options):
+                    raise
         is_nested = _check(inputs, lengths, options)
-        if torch._C._is_any_autocast_enabled():
+        if autocasts:
             inputs = [autocast(tensor) for tensor in inputs]
         if is_nested:
-            return attend_nested(inputs, lengths, options, attend)
-        return attend(inputs, lengths, options)
+            return attend_nested(inputs, lengths, options, variant or attend)
+        return (variant or attend)(inputs, lengths, options)
     except (NotImplementedError, TypeError, ValueError) as error:
         reword(error, function, names)
         raise

@@ -44,7 +44,7 @@ def synchronize() -> None:
     line that waited too long. It does so even after PyTorch has reported the failure.
     """
     for device, gpu in list(_gpus.items()):
-        gpu.synchronize(_current_stream(device.index))
+        gpu.synchronize(torch.cuda.current_stream(device).cuda_stream)
 
 
 def default_device() -> torch.device:
@@ -59,16 +59,12 @@ def locate(function: str, name: str, device: torch.device) -> tuple[Device, int]
     if (gpu := _gpus.get(device)) is None and device.type == "cuda":
         gpu = _gpus[device] = Device.cuda(device.index)
     if gpu is not None:
-        return gpu, _current_stream(device.index)
+        # What PyTorch's own compiled code calls: `torch.cuda.current_stream` builds an object.
+        return gpu, torch._C._cuda_getCurrentRawStream(device.index)
     if device.type == "cpu" and (simulator := _simulator.get()) is not None:
         return simulator, 0
     advice = 'use a GPU, or CPU tensors within `with tlx_kernels.simulate("sm_100a"):`'
     raise ValueError(about(function, name, f"it is on {device}; {advice}"))
-
-
-def _current_stream(index: int) -> int:
-    # What PyTorch's own compiled code calls: `torch.cuda.current_stream` builds an object.
-    return torch._C._cuda_getCurrentRawStream(index)
 
 
 @atexit.register

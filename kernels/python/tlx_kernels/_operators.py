@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
+from torch.compiler import is_compiling
 
 from . import _passes, _tuning
 from ._errors import about
@@ -89,11 +91,11 @@ class _EagerAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Context, lengths: Lengths, options: Options, tuning: _tuning.Tuning, *inputs: Tensor
+        ctx: Context, settings: tuple[Lengths, Options, _tuning.Tuning], *inputs: Tensor
     ) -> tuple[Tensor, Tensor]:
-        outputs = _passes.forward(inputs, lengths, options, tuning)
-        ctx.settings = options, tuning
-        ctx.save_for_backward(*outputs, *lengths, *inputs)
+        ctx.settings = settings
+        outputs = _passes.forward(inputs, *settings)
+        ctx.save_for_backward(*outputs, *settings[0], *inputs)
         ctx.set_materialize_grads(False)
         return outputs
 
@@ -101,9 +103,9 @@ class _EagerAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Context, dout: Tensor | None, dlse: Tensor | None) -> tuple[object, ...]:
         out, lse, *saved = ctx.saved_tensors
-        options, tuning = ctx.settings
+        _, options, tuning = ctx.settings
         gradients = _passes.backward(saved[3:], saved[:3], options, tuning, (out, lse), dout, dlse)
-        return None, None, None, *gradients
+        return None, *gradients
 
 
 # `Function.apply` without its Python wrapper, which serves only the transforms that we leave to the
@@ -115,14 +117,22 @@ _apply_eagerly: Callable[..., tuple[Tensor, Tensor]] = super(
 
 def attend(inputs: Sequence[Tensor], lengths: Lengths, options: Options) -> tuple[Tensor, Tensor]:
     """The output and the LSE, with autograd. `inputs` is what `_passes.unpack` takes."""
-    outputs: tuple[Tensor, Tensor]
-    if torch.compiler.is_compiling() or _is_intercepted(inputs):
-        outputs = attention(list(inputs), *lengths, *options)
-    elif torch.is_grad_enabled() and any([tensor.requires_grad for tensor in inputs]):
-        outputs = _apply_eagerly(lengths, options, _tuning.current, *inputs)
-    else:
-        outputs = _passes.forward(inputs, lengths, options, _tuning.current)
+    if is_eager(inputs):
+        return attend_eagerly(inputs, lengths, options)
+    refuse_tangents(inputs)
+    outputs: tuple[Tensor, Tensor] = attention(list(inputs), *lengths, *options)
     return outputs
+
+
+def attend_eagerly(
+    inputs: Sequence[Tensor], lengths: Lengths, options: Options
+) -> tuple[Tensor, Tensor]:
+    """`attend`, where `is_eager` holds."""
+    if torch.is_grad_enabled():
+        for tensor in inputs:
+            if tensor.requires_grad:
+                return _apply_eagerly((lengths, options, _tuning.current), *inputs)
+    return _passes.forward(inputs, lengths, options, _tuning.current)
 
 
 def refuse_tangents(inputs: Sequence[Tensor]) -> None:
@@ -133,15 +143,17 @@ def refuse_tangents(inputs: Sequence[Tensor]) -> None:
                 raise NotImplementedError(about(_passes.FUNCTION, name, reason))
 
 
-def _is_intercepted(inputs: Sequence[Tensor]) -> bool:
-    """Whether a subclass, a mode or a transform must see the call as an operator."""
-    refuse_tangents(inputs)
+def is_eager(inputs: Sequence[Tensor]) -> bool:
+    """Whether no compiler, subclass, mode or transform must see the call as an operator."""
+    if is_compiling():
+        return False
     for tensor in inputs:
         if type(tensor) is not Tensor:
-            return True
-    return (
+            return False
+    return not (
         inputs[0].is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import _native, _passes, _tuning
 from ._errors import about
-from ._operators import CALL, Attend, Context, attend, refuse_tangents, split
+from ._operators import CALL, Attend, Context, refuse_tangents, split
 from ._passes import Lengths, Options
 
 variants: list[_native.Variant] = []
@@ -70,10 +70,10 @@ def _attend_built_in(
     return gather(BUILT_IN, tensors, scalars).attend(inputs, lengths, options)
 
 
-def built_in(dropout_p: float, softcap: float, alibi_slopes: Tensor | None) -> Attend:
-    """The plain `attend`, unless one of these options is in use."""
+def built_in(dropout_p: float, softcap: float, alibi_slopes: Tensor | None) -> Attend | None:
+    """`None` unless one of these options is in use."""
     if dropout_p == 0 and softcap == 0 and alibi_slopes is None:
-        return attend
+        return None
     return partial(_attend_built_in, dropout_p, softcap, alibi_slopes)
 
 

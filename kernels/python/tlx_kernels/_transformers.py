@@ -168,7 +168,7 @@ def _attend(
     k: Tensor,
     v: Tensor,
     options: Options,
-    attend: Attend,
+    attend: Attend | None,
     extras: dict[str, Any],
 ) -> Tensor:
     def run(inputs: list[Tensor], q_offsets: Tensor | None, k_offsets: Tensor | None) -> Tensor:

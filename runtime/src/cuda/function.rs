@@ -71,31 +71,41 @@ fn load_module(gpu: &Gpu, kernel: &str, code: Code) -> Result<sys::CUmodule> {
     })
 }
 
-/// The storage of one parameter. The driver copies as many bytes as the kernel declares.
-enum Slot {
-    Word([u8; 8]),
-    TensorMap(Box<sys::CUtensorMap>),
+/// The storage of a launch's parameters. The driver copies as many bytes of each as the kernel declares.
+struct Parameters {
+    /// One for each parameter. That of a tensor map is unused.
+    words: Vec<[u8; 8]>,
+    maps: Vec<sys::CUtensorMap>,
 }
 
-impl Slot {
-    fn new(value: &Value, gpu: &Gpu, function: &Function) -> Result<Self, DriverError> {
-        Ok(match value {
-            Value::Scalar(scalar) => Slot::Word(scalar.padded_bytes()),
-            Value::Pointer(address) => Slot::Word(address.to_le_bytes()),
-            Value::TensorMap(map) => {
-                Slot::TensorMap(tensor_map::encode(map, gpu.driver_version)?.into())
-            }
-            Value::Watchdog => Slot::Word(
-                function.watchdog.as_ref().map_or(0, |words| words.address).to_le_bytes(),
-            ),
-        })
+impl Parameters {
+    fn new(values: &[Value], gpu: &Gpu, function: &Function) -> Result<Self, DriverError> {
+        let is_map = |value: &&Value| matches!(value, Value::TensorMap(_));
+        let mut maps = Vec::with_capacity(values.iter().filter(is_map).count());
+        let mut words = Vec::with_capacity(values.len());
+        for value in values {
+            words.push(match value {
+                Value::Scalar(scalar) => scalar.padded_bytes(),
+                Value::Pointer(address) => address.to_le_bytes(),
+                Value::Watchdog => {
+                    function.watchdog.as_ref().map_or(0, |words| words.address).to_le_bytes()
+                }
+                Value::TensorMap(map) => {
+                    maps.push(tensor_map::encode(map, gpu.driver_version)?);
+                    [0; 8]
+                }
+            });
+        }
+        Ok(Self { words, maps })
     }
 
-    fn as_mut_ptr(&mut self) -> *mut c_void {
-        match self {
-            Slot::Word(word) => ptr::from_mut(word).cast(),
-            Slot::TensorMap(map) => ptr::from_mut(&mut **map).cast(),
-        }
+    fn pointers(&mut self, values: &[Value]) -> Vec<*mut c_void> {
+        let mut maps = self.maps.iter_mut();
+        let point = |(value, word): (&Value, &mut [u8; 8])| match value {
+            Value::TensorMap(_) => ptr::from_mut(maps.next().expect("each map was encoded")).cast(),
+            _ => ptr::from_mut(word).cast(),
+        };
+        values.iter().zip(&mut self.words).map(point).collect()
     }
 }
 
@@ -109,11 +119,9 @@ impl Stream {
         let gpu = self.gpu;
         let _context = gpu.enter()?;
         let function = gpu.functions.get_or_load(build, || Function::load(gpu, build))?;
-        let mut slots = Vec::with_capacity(values.len());
-        for value in values {
-            slots.push(gpu.check("encode a tensor map", Slot::new(value, gpu, &function))?);
-        }
-        let mut params: Vec<_> = slots.iter_mut().map(Slot::as_mut_ptr).collect();
+        let mut storage =
+            gpu.check("encode a tensor map", Parameters::new(values, gpu, &function))?;
+        let mut params = storage.pointers(values);
         let Bundle { launch: shape, .. } = &build.bundle;
         let mut cluster = cluster_attribute(shape.cluster);
         let config = sys::CUlaunchConfig {

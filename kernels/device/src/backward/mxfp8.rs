@@ -200,7 +200,7 @@ impl Pipeline {
                 local_store(self.weight_parts[id], data);
                 scatter(self.weight_scales[0], scales, places);
                 weights.claim().publish();
-                let ds = p * (read(dweights.wait()) - local_load(deltas[part]));
+                let ds = p * (read(dweights.wait()) + local_load(deltas[part]));
                 slot.release();
                 let ((data, scales), slot) = (to_mxfp8_32x32_block(ds), gradients.claim());
                 for group in 0..groups {

@@ -10,11 +10,14 @@ use crate::tiles::Tiles;
 
 const STAGES: usize = 4;
 
-/// A ring with a row of each for a step: what turns a scaled score into its weight's power of two,
-/// and delta. Both are 0 past the end of the sequence, and without a softmax.
+/// What turns a scaled score into its weight's power of two, and minus delta. Both are 0 past the end
+/// of the sequence, and without a softmax.
+pub(super) type Rows = (Buffers<f32>, Buffers<f32>);
+
+/// A ring with a row of each for a step.
 #[derive(Clone, Copy)]
 pub(super) struct Statistics {
-    pub ring: Ring<(Buffers<f32>, Buffers<f32>)>,
+    pub ring: Ring<Rows>,
     rows: usize,
 }
 
@@ -26,7 +29,7 @@ impl Statistics {
     }
 
     /// In buffers of the caller's, each `[1, rows]`.
-    pub fn over(buffers: (Buffers<f32>, Buffers<f32>), consumers: usize) -> Self {
+    pub fn over(buffers: Rows, consumers: usize) -> Self {
         Self { ring: Ring::new(buffers, consumers), rows: buffers.0.shape()[1] }
     }
 
@@ -36,6 +39,7 @@ impl Statistics {
     }
 
     /// The same, but a step's slot also says that it has a full slot in each of `blocks`.
+    /// An unwritten slot then follows the last, for consumers that wait a step ahead.
     pub fn relay<T: Half, V: Variant>(
         self,
         tensors: Tensors<T, impl Element>,
@@ -55,10 +59,13 @@ impl Statistics {
                 let saw_none = lse == f32::NEG_INFINITY;
                 let slot = ring.acquire();
                 local_store(slot.0, select(saw_none, 0.0, lse * -LOG2_E));
-                local_store(slot.1, select(saw_none, 0.0, delta));
+                local_store(slot.1, select(saw_none, 0.0, -delta));
                 blocks.iter_mut().for_each(|ring| _ = ring.wait());
                 slot.publish();
             }
+        }
+        if !blocks.is_empty() {
+            ring.acquire().publish();
         }
     }
 }

@@ -105,10 +105,14 @@ impl Slice {
 }
 
 impl<T: Half> Weights<T> {
-    /// dSᵀ. It also adds to the gradients of the variant's own tensors.
+    /// dSᵀ, from dPᵀ and minus delta.
     pub fn dscores(&self, dweights: Tile<f32>, deltas: Tile<f32>) -> Tile<T> {
-        let dweights = self.dropout.map_or(dweights, |by| dweights * by);
-        let dscores = self.factors * (dweights - deltas);
+        self.dscores_of(self.dropout.map_or(dweights, |by| dweights * by) + deltas)
+    }
+
+    /// The same from their sum. It also adds to the gradients of the variant's own tensors.
+    pub fn dscores_of(&self, differences: Tile<f32>) -> Tile<T> {
+        let dscores = self.factors * differences;
         match &self.chain {
             Some((chain, share)) => {
                 chain.run_hooks(dscores * *share);

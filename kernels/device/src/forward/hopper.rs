@@ -230,8 +230,8 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
 #[derive(State)]
 pub(crate) struct Group<T: Factor> {
     queries: Consumer<Buffers<T>>,
-    keys: Consumer<Buffers<T>>,
-    values: Consumer<Buffers<T>>,
+    pub keys: Consumer<Buffers<T>>,
+    pub values: Consumer<Buffers<T>>,
     queries_in_registers: bool,
     /// Whether this group takes the first turn, and whether the last.
     ends: [Bool; 2],
@@ -241,15 +241,15 @@ pub(crate) struct Group<T: Factor> {
 
 #[derive(Clone, Copy, State)]
 pub(crate) struct Queries<T: Factor> {
-    rows: Resident<T>,
+    pub rows: Resident<T>,
     /// Their slot, unless they were copied to registers and it is released already.
     pub slot: Option<FullSlot<Buffers<T>>>,
 }
 
 /// The output product of a step, still running.
 pub(crate) struct Product<T: Factor> {
-    output: InFlight,
-    values: FullSlot<Buffers<T>>,
+    pub output: InFlight,
+    pub values: FullSlot<Buffers<T>>,
 }
 
 #[tlx::device]
@@ -292,7 +292,6 @@ impl<T: Factor> Group<T> {
     }
 
     /// Issues the next block's scores and `output + weights * values`, and waits for the scores.
-    /// Values of one byte are stored transposed.
     pub fn step(
         &mut self,
         queries: Queries<T>,
@@ -303,8 +302,7 @@ impl<T: Factor> Group<T> {
         self.await_turn();
         let scores = queries.rows.dot(*keys);
         let values = self.values.wait();
-        let view = if size_of::<T>() == 1 { local_trans(*values) } else { *values };
-        let output = async_dot(weights, view, output);
+        let output = async_dot(weights, *values, output);
         self.pass_turn();
         let scores = async_dot_wait(1, scores);
         keys.release();

@@ -15,7 +15,7 @@
 
 use tlx::*;
 
-use super::scales::{NarrowSoftmax, Scales};
+use super::scales::{BlockScales, KeyScales, NarrowSoftmax, Scales};
 use super::{SCALED_ROWS, packed};
 use crate::forward::Tensors;
 use crate::problem::{Side, Span};
@@ -308,12 +308,15 @@ impl<T: Factor, F: Format<T>> Pipeline<T, F> {
         for work in tiles.each() {
             let (mask, scales) = (tiles.mask(work, offset, ROWS), self.format.scales());
             let mut softmax = NarrowSoftmax::new(tiles.problem, scales, work, (offset, ROWS));
+            let of_keys = scales.map(|scales| KeyScales::new(tiles.problem, scales, work));
             for block in (work.lowest..=work.last).rev() {
-                let (scales, turn) = (softmax.scales_at(block * ROWS), turns.wait());
+                let (scales, turn) = (of_keys.map(|all| all.at(block * ROWS)), turns.wait());
                 let scores = local_load(self.scores[0]);
                 turn.release();
                 let scores = mask.apply(scores, block);
-                softmax.enter(scales);
+                if let Some(scales) = scales {
+                    softmax.enter(BlockScales::new(scales, softmax.unit));
+                }
                 let (factor, slot) = (softmax.raise(scores), weights.acquire());
                 if (block < work.last) & (factor < 1.0).any_in_warp() {
                     for slice in half * count..(half + 1) * count {

@@ -3,19 +3,20 @@
 //! | Role        | Warps        | Work                                                       |
 //! |-------------|--------------|------------------------------------------------------------|
 //! | `schedule`  | 1            | claims tiles                                               |
-//! | `load`      | 1            | TMA loads of Q, K and V                                    |
+//! | `load`      | 1            | TMA loads of Q, K and V, and each block's scales           |
 //! | `transpose` | 2 or 4       | transposes each block of V                                 |
 //! | `attend`    | 4 each group | 64 queries each: both products, the softmax and the output |
 //!
-//! The groups use the tensor cores as those of [`forward::hopper`](crate::forward::hopper()) do.
+//! The groups' steps are those of [`forward::hopper`](crate::forward::hopper()). Each is so short that
+//! its waits and its scalar work count, so the other roles take over what they can.
 
 use tlx::*;
 
 use super::SCALED_ROWS;
-use super::scales::{NarrowSoftmax, Scales};
+use super::scales::{BlockScales, KeyScales, NarrowSoftmax, Scales};
 use super::transpose::{Transposition, regroup_keys, restore_columns};
 use crate::forward::Tensors;
-use crate::forward::hopper::{GROUP_ROWS, Group};
+use crate::forward::hopper::{GROUP_ROWS, Group, Product, Queries};
 use crate::tiles::{Tiles, Tiling};
 use crate::work::Work;
 use crate::{Pass, Plain, Problem, Schedule};
@@ -37,8 +38,6 @@ pub struct HopperConfig {
     pub stages: [usize; 3],
     /// Keeps the queries in registers, which spares shared-memory reads.
     pub queries_in_registers: bool,
-    /// Makes the groups take turns at the tensor cores.
-    pub ping_pong: bool,
     /// The keys of a block whose exponentials run under the output product before. Each takes half a
     /// register.
     pub early_keys: usize,
@@ -64,8 +63,7 @@ impl HopperConfig {
             keys,
             stages,
             queries_in_registers: true,
-            ping_pong: true,
-            early_keys: if head_dim > 64 { 16 } else { 0 },
+            early_keys: if head_dim > 128 { 16 } else { 0 },
             transposers: 2,
             spare_registers,
             summed_keys: 1024,
@@ -100,12 +98,12 @@ pub fn hopper_fp8<T: Fp8 + Factor>(
         scales,
         tiles,
         queries: Ring::new(local_alloc([GROUP_ROWS, head_dim], tiles_of_queries * groups), 1),
-        keys: Ring::new(local_alloc([block, head_dim], stages[0]), groups),
+        keys: Ring::new(local_alloc([block, head_dim], stages[0]), groups + 1),
+        block_scales: local_alloc([BlockScales::FIELDS], stages[0]),
         values: Ring::new(values, 1),
         transposed: Ring::new(transposed, groups),
         transposition: Transposition::new(values, transposed, transposers),
         outputs: local_alloc([GROUP_ROWS, head_dim], groups),
-        turns: alloc_named_barriers(groups, 2 * 128),
     };
     async_tasks(|| {
         let helper = |name| async_task(name).registers(config.spare_registers);
@@ -125,11 +123,12 @@ struct Pipeline<T: Factor> {
     tiles: Tiles<Plain>,
     queries: Ring<Buffers<T>>,
     keys: Ring<Buffers<T>>,
+    /// Those of each slot of `keys`.
+    block_scales: Buffers<f32>,
     values: Ring<Buffers<T>>,
     transposed: Ring<Buffers<T>>,
     transposition: Transposition<T>,
     outputs: Buffers<bf16>,
-    turns: NamedBarriers,
 }
 
 #[tlx::device]
@@ -150,8 +149,13 @@ where
             for group in 0..config.groups {
                 queries[group].load(q, work.q().at(work.first.max(0) + group * GROUP_ROWS, 0));
             }
+            let (all, mut unit) = (KeyScales::new(self.tiles.problem, self.scales, work), val(0.0));
             for block in (work.lowest..=work.last).rev() {
-                keys.load(k, work.k.at(block * config.keys, 0));
+                let scales = BlockScales::new(all.at(block * config.keys), unit);
+                let slot = keys.acquire();
+                scales.write(self.block_scales[slot.index()]);
+                slot.load(k, work.k.at(block * config.keys, 0));
+                unit = scales.unit;
                 if is_tile {
                     values.load(v, work.k.at(block * config.keys, 0));
                 }
@@ -159,13 +163,17 @@ where
         }
     }
 
+    /// A block of values also speaks for the next block of keys, which the same step takes.
     fn transpose(self) {
         let (mut values, mut transposed) = (self.values.consumer(), self.transposed.producer());
         let ahead = self.config.spare_registers / 8 - 3;
+        let mut keys = self.keys.consumer();
+        keys.wait().release();
         for work in self.tiles.each() {
             for _ in work.lowest..=work.last {
                 let (from, to) = (values.wait(), transposed.acquire());
                 self.transposition.run(from.index(), to.index(), ahead);
+                keys.wait().release();
                 to.publish();
                 from.release();
             }
@@ -175,40 +183,43 @@ where
     fn attend(self, id: I32) {
         let (config, offset) = (self.config, id * GROUP_ROWS);
         let rings = [self.queries, self.keys, self.transposed];
-        let turns = config.ping_pong.then_some(self.turns);
-        let mut group = Group::new(rings, turns, (id, config.groups), config.queries_in_registers);
+        let mut group = Group::new(rings, None, (id, config.groups), config.queries_in_registers);
         let mut tiles = self.tiles.reader();
         let (mut work, mut queries) = (tiles.next(), group.take_queries());
-        let (mut softmax, mut weights) = self.start_tile(work, offset, group.first_scores(queries));
+        let scales = BlockScales::read(self.block_scales[group.keys.peek().index()]);
+        let (mut softmax, mut weights) =
+            self.start_tile(work, offset, scales, group.first_scores(queries));
         while work.is_tile() {
             let mask = self.tiles.mask(work, offset, GROUP_ROWS);
             let mut output = Output::new(self.outputs[id]);
-            let scales_below =
-                |of: NarrowSoftmax, block: I32| of.scales_at((block - 1).max(0) * config.keys);
-            let mut scales = scales_below(softmax, work.last);
-            for block in (work.lowest..work.last).rev() {
-                if (work.last - block).to::<u32>() % (config.summed_keys / config.keys) == 0 {
+            let mut end = work.last;
+            while end > work.lowest {
+                let start = (end - config.summed_keys / config.keys).max(work.lowest);
+                for block in (start..end).rev() {
+                    let (scores, product, scales) =
+                        self.step(&mut group, queries, weights, output.sums);
+                    let scores = mask.apply(scores, block);
+                    softmax.enter(scales);
+                    let (early, late) = (config.early_keys, config.keys - config.early_keys);
+                    let guess =
+                        |first, keys| softmax.guess(scores.slice([0, first], [GROUP_ROWS, keys]));
+                    let first = (early > 0).then(|| guess(0, early));
+                    output.sums = product.wait();
+                    let guess =
+                        concat(&Vec::from_iter(first.into_iter().chain([guess(early, late)])), 1);
+                    weights =
+                        regroup_keys(softmax.confirm(scores, guess, &mut output, Output::rescale));
+                }
+                if start > work.lowest {
                     output.set_aside();
                 }
-                let (scores, product) = group.step(queries, weights, output.sums);
-                let scores = mask.apply(scores, block);
-                softmax.enter(scales);
-                scales = scales_below(softmax, block);
-                let (early, late) = (config.early_keys, config.keys - config.early_keys);
-                let guess =
-                    |first, keys| softmax.guess(scores.slice([0, first], [GROUP_ROWS, keys]));
-                let first = (early > 0).then(|| guess(0, early));
-                output.sums = product.wait();
-                let guess =
-                    concat(&Vec::from_iter(first.into_iter().chain([guess(early, late)])), 1);
-                weights =
-                    regroup_keys(softmax.confirm(scores, guess, &mut output, Output::rescale));
+                end = start;
             }
             if let Some(slot) = queries.slot {
                 slot.release();
             }
             queries = group.take_queries();
-            let (scores, product) = group.step(queries, weights, output.sums);
+            let (scores, product, scales) = self.step(&mut group, queries, weights, output.sums);
             let (normaliser, lse) = softmax.finish();
             self.tensors.store_lse(work, offset, lse);
             output.sums = product.wait();
@@ -220,16 +231,38 @@ where
                 work.out.at(work.first + offset, 0),
             );
             work = tiles.next();
-            (softmax, weights) = self.start_tile(work, offset, scores);
+            (softmax, weights) = self.start_tile(work, offset, scales, scores);
         }
-        group.finish();
+    }
+
+    /// As [`Group::step`], with the scales of the scores. Turns at the tensor cores gain nothing here.
+    fn step(
+        self,
+        group: &mut Group<T>,
+        queries: Queries<T>,
+        weights: Tile<e4m3>,
+        output: Tile<f32>,
+    ) -> (Tile<f32>, Product<T>, BlockScales) {
+        let (values, keys) = (group.values.wait(), group.keys.claim());
+        let scales = BlockScales::read(self.block_scales[keys.index()]);
+        let scores = queries.rows.dot(*keys);
+        let output = async_dot(weights, local_trans(*values), output);
+        let scores = async_dot_wait(1, scores);
+        keys.release();
+        (scores, Product { output, values }, scales)
     }
 
     /// The softmax of a group's part of a tile, and the weights of its first step.
-    fn start_tile(self, work: Work, offset: I32, scores: Tile<f32>) -> (NarrowSoftmax, Tile<e4m3>) {
+    fn start_tile(
+        self,
+        work: Work,
+        offset: I32,
+        scales: BlockScales,
+        scores: Tile<f32>,
+    ) -> (NarrowSoftmax, Tile<e4m3>) {
         let rows = (offset, GROUP_ROWS);
         let mut softmax = NarrowSoftmax::new(self.tiles.problem, Some(self.scales), work, rows);
-        softmax.enter(softmax.scales_at(work.last * self.config.keys));
+        softmax.enter(scales);
         let scores = self.tiles.mask(work, offset, GROUP_ROWS).apply(scores, work.last);
         let _ = softmax.raise(scores);
         let weights = regroup_keys(softmax.weights(scores, 0));

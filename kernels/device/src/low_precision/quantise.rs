@@ -45,15 +45,14 @@ pub fn quantise_fp8(
     rotates: Bool,
     seed: U32,
 ) {
-    let (head_dim, signs) = (*head_dim, local_alloc::<bf16>([1, *head_dim], 1));
+    let head_dim = *head_dim;
+    let signs = local_alloc::<bf16>([1, head_dim], replicas(head_dim));
     let largest_code = select(is_e5m2, val(e5m2::MAX), e4m3::MAX);
     let norm = select(rotates, val((head_dim as f32).sqrt().recip()), 1.0);
-    let prepare = || local_store(signs[0], random_signs(head_dim, seed).to());
-    for_each_block(head_dim, tensors, side, prepare, |from, to, index| {
-        let mut x = load_rows(from, 8);
-        if rotates {
-            x = hadamard(x * local_load(signs[0]).to::<f32>());
-        }
+    let prepare = |id: usize| local_store(signs[id], random_signs(head_dim, seed).to());
+    for_each_block(head_dim, tensors, side, prepare, |id, from, to, index| {
+        let rows = load_rows(from, 8);
+        let x = if rotates { hadamard((rows * local_load(signs[id])).to()) } else { rows.to() };
         let largest = x.abs().reshape([SCALED_ROWS * head_dim]).reduce_max(0).item();
         let scale = (largest * norm / largest_code).max(LEAST_SCALE);
         (scales + index).store(scale);
@@ -80,8 +79,8 @@ pub fn quantise_mxfp8(
         packed::HEAD_DIM,
         tensors,
         side,
-        || (),
-        |from, to, index| {
+        |_| (),
+        |_, from, to, index| {
             let start = index.to::<i64>() * packed::BYTES;
             let (places, turned) =
                 (packed::places(val(0), runs), packed::transposed_places(val(0), runs));
@@ -93,11 +92,12 @@ pub fn quantise_mxfp8(
                 local_store(to, data.trans().bitcast());
                 (sequence_scales + start + places).store(scales);
             } else if sequence_scales.is_null() {
-                let (data, scales) = to_mxfp8_block::<e4m3>(load_rows(from, packed::RUN));
+                let (data, scales) = to_mxfp8_block::<e4m3>(load_rows(from, packed::RUN).to());
                 local_store(to, data.bitcast());
                 (head_dim_scales + start + places).store(scales);
             } else {
-                let (data, scales) = to_mxfp8_32x32_block::<e4m3>(load_rows(from, packed::RUN));
+                let (data, scales) =
+                    to_mxfp8_32x32_block::<e4m3>(load_rows(from, packed::RUN).to());
                 local_store(to, data.bitcast());
                 (head_dim_scales + start + places).store(scales);
                 (sequence_scales + start + turned).store(scales);
@@ -106,14 +106,19 @@ pub fn quantise_mxfp8(
     );
 }
 
-/// Starts the roles. `quantise` gets each block, room for its bytes, and the index of its scales.
+/// The copies of the role `quantise`, which take turns. Fewer than 8 warps would not hide latencies.
+fn replicas(head_dim: usize) -> usize {
+    (2 * HELD / head_dim).max(1)
+}
+
+/// Starts the roles. `quantise` gets its replica's number, a block, room for its bytes, and the index of its scales.
 #[tlx::device]
 fn for_each_block(
     head_dim: usize,
     Tensors { x, data, batch, heads, blocks }: Tensors,
     side: Side,
-    prepare: impl Fn(),
-    quantise: impl Fn(Smem<bf16>, Smem<u8>, I32),
+    prepare: impl Fn(usize),
+    quantise: impl Fn(usize, Smem<bf16>, Smem<u8>, I32),
 ) {
     export_constant("head_dim", head_dim);
     export_constant("tile_rows", SCALED_ROWS);
@@ -121,27 +126,33 @@ fn for_each_block(
     let inputs = Ring::new(local_alloc(shape, 512 / head_dim), 1);
     let outputs = Ring::new(local_alloc(shape, 512 / head_dim), 1);
     let grid = Grid { side, batch, heads, rows: SCALED_ROWS, costs_rise: false };
-    let all = || Blocks { grid, blocks, index: program_id(0) }.each();
+    let every = |nth: usize, first: usize| {
+        let (index, stride) = (program_id(0) + num_programs(0) * first, num_programs(0) * nth);
+        Blocks { grid, blocks, index, stride }.each()
+    };
     async_tasks(|| {
         async_task("load").warps(1).registers(40).run(|| {
             let mut inputs = inputs.producer();
-            for block in all() {
+            for block in every(1, 0) {
                 inputs.load(x, block.at());
             }
         });
-        async_task("quantise").warps(SCALED_ROWS * head_dim / HELD / 32).run(|| {
+        let (warps, replicas) = (SCALED_ROWS * head_dim / HELD / 32, replicas(head_dim));
+        async_task("quantise").warps(warps).replicate(replicas, |id| {
             let (mut inputs, mut outputs) = (inputs.consumer(), outputs.producer());
-            prepare();
-            for block in all() {
+            prepare(id);
+            (0..id).for_each(|_| _ = (inputs.claim(), outputs.claim()));
+            for block in every(replicas, id) {
                 let (from, to) = (inputs.wait(), outputs.acquire());
-                quantise(*from, *to, block.scales());
+                quantise(id, *from, *to, block.scales());
                 from.release();
                 to.publish();
+                (1..replicas).for_each(|_| _ = (inputs.claim(), outputs.claim()));
             }
         });
         async_task("store").warps(1).registers(40).run(|| {
             let mut outputs = outputs.consumer();
-            for block in all() {
+            for block in every(1, 0) {
                 let at = block.at();
                 outputs.wait().store(data, at);
             }
@@ -155,6 +166,7 @@ struct Blocks {
     grid: Grid,
     blocks: I32,
     index: I32,
+    stride: I32,
 }
 
 #[tlx::device]
@@ -195,16 +207,16 @@ impl DeviceIterator for Blocks {
     }
 
     fn advance(&mut self) {
-        self.index += num_programs(0);
+        self.index += self.stride;
     }
 }
 
 /// With a part of one row in each thread: the same part of `rows` rows, and then their next.
-fn load_rows(block: Smem<bf16>, rows: usize) -> Tile<f32> {
+fn load_rows(block: Smem<bf16>, rows: usize) -> Tile<bf16> {
     let parts = block.shape()[1] / HELD;
     let layout =
         Layout::new().along(0, rows, 1).along(1, parts, HELD).along(0, SCALED_ROWS / rows, rows);
-    require_layout(local_load(block), &layout).to()
+    require_layout(local_load(block), &layout)
 }
 
 /// 1 or -1 for each column, by the top bit of a hash.

@@ -66,19 +66,73 @@ impl Run {
     }
 }
 
-/// The scales of one block of keys and of its values, unless the tensor cores apply them.
-pub(super) type BlockScales = Option<[F32; 2]>;
+/// The scales of a tile's keys and values.
+#[derive(Clone, Copy, State)]
+pub(super) struct KeyScales {
+    runs: [Run; 2],
+    has_keys: Bool,
+}
+
+#[tlx::device]
+impl KeyScales {
+    pub fn new(problem: Problem, Scales { k, v, .. }: Scales, work: Work) -> Self {
+        let runs = [k, v].map(|of| Run::new(of, problem.k, work.sequence, work.k));
+        Self { runs, has_keys: work.k.len > 0 }
+    }
+
+    /// Loads those of the key and of the value at `row`. Call it well before they are needed.
+    pub fn at(self, row: I32) -> [F32; 2] {
+        self.runs.map(|run| run.load(row, self.has_keys))
+    }
+}
+
+/// What a block's scales do to the softmax.
+#[derive(Clone, Copy, State)]
+pub(super) struct BlockScales {
+    of_keys: F32,
+    /// The scale of the values, as a power of two.
+    pub unit: F32,
+    /// That over the block before's, as a power of two and as a factor.
+    growth: [F32; 2],
+}
+
+#[tlx::device]
+impl BlockScales {
+    pub const FIELDS: usize = 4;
+
+    /// The unit before a tile's first block is 0.
+    pub fn new([of_keys, of_values]: [F32; 2], unit_before: F32) -> Self {
+        let unit = at_least(of_values, LEAST_SCALE).log2();
+        Self { of_keys, unit, growth: [unit - unit_before, (unit - unit_before).exp2()] }
+    }
+
+    pub fn write(self, to: Smem<f32>) {
+        let fields = [self.of_keys, self.unit, self.growth[0], self.growth[1]];
+        for (at, field) in fields.into_iter().enumerate() {
+            local_store(to.slice([at], [1]), full([1], field));
+        }
+    }
+
+    pub fn read(from: Smem<f32>) -> Self {
+        let field = |at: usize| local_load(from.slice([at], [1])).item();
+        Self { of_keys: field(0), unit: field(1), growth: [field(2), field(3)] }
+    }
+}
+
+/// A NaN stays one, which `max` would not let it.
+#[tlx::device]
+fn at_least(x: F32, least: f32) -> F32 {
+    select(x < least, least, x)
+}
 
 /// A softmax whose weights are rounded to `e4m3`.
 #[derive(Clone, Copy, State)]
 pub(super) struct NarrowSoftmax {
     softmax: Softmax,
-    runs: Option<[Run; 2]>,
-    has_keys: Bool,
     /// The problem's scale times that of the queries.
     scale: F32,
     /// The scale of the latest values, as a power of two.
-    unit: F32,
+    pub unit: F32,
 }
 
 #[tlx::device]
@@ -90,32 +144,20 @@ impl NarrowSoftmax {
         work: Work,
         (offset, rows): (I32, usize),
     ) -> Self {
-        let (first, has_keys) = (work.first + offset, work.k.len > 0);
-        let (mut scale, mut runs) = (problem.scale, None);
-        if let Some(Scales { q, k, v }) = scales {
+        let (first, mut scale) = (work.first + offset, problem.scale);
+        if let Some(Scales { q, .. }) = scales {
             let of_queries = Run::new(q, problem.q, work.sequence, work.q());
-            scale *= of_queries.load(first, has_keys & (first < work.out.len));
-            runs = Some([k, v].map(|of| Run::new(of, problem.k, work.sequence, work.k)));
+            scale *= of_queries.load(first, (work.k.len > 0) & (first < work.out.len));
         }
-        let softmax = Softmax::new(rows, problem.scale).lifted(LIFT);
-        Self { softmax, runs, has_keys, scale, unit: val(0.0) }
+        Self { softmax: Softmax::new(rows, problem.scale).lifted(LIFT), scale, unit: val(0.0) }
     }
 
-    /// Loads the scales at a key. Call it well before they are needed.
-    pub fn scales_at(self, key: I32) -> BlockScales {
-        self.runs.map(|runs| runs.map(|run| run.load(key, self.has_keys)))
-    }
-
-    /// Goes on to a block with these `scales`.
-    pub fn enter(&mut self, scales: BlockScales) {
-        if let Some([of_keys, of_values]) = scales {
-            // Zero times a hidden score would be NaN. A NaN stays one, which `max` would not let it.
-            let at_least = |x: F32, least: f32| select(x < least, least, x);
-            self.softmax.set_scale(at_least(self.scale * of_keys, f32::MIN_POSITIVE));
-            let unit = at_least(of_values, LEAST_SCALE).log2();
-            self.softmax.shift(unit - self.unit);
-            self.unit = unit;
-        }
+    /// Goes on to a block with these scales.
+    pub fn enter(&mut self, BlockScales { of_keys, unit, growth }: BlockScales) {
+        // Zero times a hidden score would be NaN.
+        self.softmax.set_scale(at_least(self.scale * of_keys, f32::MIN_POSITIVE));
+        self.softmax.shift(growth[0], growth[1]);
+        self.unit = unit;
     }
 
     /// As [`Softmax::raise`].

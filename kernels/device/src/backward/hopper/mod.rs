@@ -17,7 +17,7 @@ mod wide;
 use tlx::*;
 
 use super::rows::shuffle_columns;
-use super::statistics::Statistics;
+use super::statistics::{Rows, Statistics};
 use super::turns::{await_turn, pass_turn};
 use super::{Step, Steps, Tensors};
 use crate::tiles::{Tiles, Tiling};
@@ -84,10 +84,7 @@ pub fn hopper<T: Half, V: Variant>(
         tensors,
         tiles,
         keys: Ring::new(local_alloc([rows, head_dim], stages[0]), GROUPS),
-        values: Ring::new(
-            local_alloc([rows, head_dim], stages[1]),
-            if config.is_wide() { 1 } else { GROUPS },
-        ),
+        values: Ring::new(local_alloc([ROWS, head_dim], stages[1] * rows / ROWS), 1),
         queries: Ring::new(local_alloc([block, head_dim], stages[2]), GROUPS),
         douts: Ring::new(local_alloc([block, head_dim], stages[3]), GROUPS),
         statistics: Statistics::new(block, GROUPS),
@@ -106,6 +103,7 @@ struct Roles<T: Half, V> {
     tensors: Tensors<T>,
     tiles: Tiles<V>,
     keys: Ring<Buffers<T>>,
+    /// A slot has 64 rows, which one group reads.
     values: Ring<Buffers<T>>,
     queries: Ring<Buffers<T>>,
     douts: Ring<Buffers<T>>,
@@ -121,7 +119,7 @@ struct Cursors<T: Half> {
     values: Consumer<Buffers<T>>,
     queries: Consumer<Buffers<T>>,
     douts: Consumer<Buffers<T>>,
-    statistics: Consumer<(Buffers<f32>, Buffers<f32>)>,
+    statistics: Consumer<Rows>,
     results: Producer<Results<T>>,
 }
 
@@ -158,21 +156,27 @@ impl<T: Half, V: Variant> Roles<T, V> {
     /// K and V come after the first step's blocks, as their slots may be free last.
     fn load(self, mut keys: Producer<Buffers<T>>) {
         let Tensors { q, k, v, dout, .. } = self.tensors;
-        let [mut values, mut queries, mut douts] =
-            [self.values, self.queries, self.douts].map(Ring::producer);
+        let [mut queries, mut douts] = [self.queries, self.douts].map(Ring::producer);
+        let parts = self.config.keys() / ROWS;
+        let mut values = Vec::from_iter((0..parts).map(|part| self.values_of(part).producer()));
         for work in self.tiles.each() {
             let tile = work.k.at(work.first, 0);
             async_descriptor_prefetch_tensor(k, tile);
-            async_descriptor_prefetch_tensor(v, tile);
+            let part = |part: usize| work.k.at(work.first + part * ROWS, 0);
+            (0..parts).for_each(|at| async_descriptor_prefetch_tensor(v, part(at)));
             for step in self.steps(work) {
                 queries.load(q, step.q().at(step.row(), 0));
                 douts.load(dout, step.dout().at(step.row(), 0));
                 if step.is_first() {
                     keys.load(k, tile);
-                    values.load(v, tile);
+                    (0..parts).for_each(|at| values[at].load(v, part(at)));
                 }
             }
         }
+    }
+
+    fn values_of(self, group: usize) -> Ring<Buffers<T>> {
+        if self.config.is_wide() { self.values } else { self.values.lane(group, GROUPS) }
     }
 
     fn steps(self, work: Work) -> DeviceIter<Steps<V>> {
@@ -182,7 +186,7 @@ impl<T: Half, V: Variant> Roles<T, V> {
     fn cursors(self, group: usize) -> Cursors<T> {
         Cursors {
             keys: self.keys.consumer(),
-            values: self.values.consumer(),
+            values: self.values_of(group).consumer(),
             queries: self.queries.consumer(),
             douts: self.douts.consumer(),
             statistics: self.statistics.ring.consumer(),

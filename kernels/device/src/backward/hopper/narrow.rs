@@ -4,13 +4,15 @@
 //! goes to shared memory, where both groups' parts meet, and each computes half of dQ from it.
 //!
 //! That half is computed a step late, so that no group waits for the other and one's arithmetic runs
-//! under the other's products. Likewise a tile's results leave during the first step of the next,
+//! under the other's products. A group hands over its dSᵀ only once it has read the one before, so
+//! that also frees the other slot. Likewise a tile's results leave during the first step of the next,
 //! one at a time. A CTA's first step finds the results of no tile, which are dropped.
 
 use tlx::*;
 
 use super::{Corner, Cursors, GROUPS, ROWS, Roles, fill_with_dq};
 use crate::Variant;
+use crate::backward::statistics::Rows;
 use crate::backward::{Step, Steps};
 use crate::mask::Mask;
 use crate::resident::Resident;
@@ -28,6 +30,8 @@ struct Group<T: Half> {
     cursors: Cursors<T>,
     own_dscores: Producer<Buffers<T>>,
     dscores: Consumer<Buffers<T>>,
+    /// Those of the next step.
+    statistics: FullSlot<Rows>,
 }
 
 /// What a group holds for a tile.
@@ -73,16 +77,17 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
     fn compute(self, id: usize) {
         let (roles, config) = (self.roles, self.roles.config);
         let (own_dscores, dscores) = (self.dscores.producer(), self.dscores.consumer());
-        let mut group = Group { id, cursors: roles.cursors(id), own_dscores, dscores };
+        let mut cursors = roles.cursors(id);
+        let statistics = cursors.statistics.wait();
+        let mut group = Group { id, cursors, own_dscores, dscores, statistics };
         let shape = [ROWS, config.head_dim];
         let mut left =
             Leftovers { k: group.cursors.keys.wait(), dk: zeros(shape), dv: zeros(shape) };
         group.own_dscores.claim().publish();
         for work in roles.tiles.each() {
             let (k, v) = (group.cursors.keys.wait(), group.cursors.values.wait());
-            let own = [k, v].map(|all| {
-                Resident::new(all.slice([id * ROWS, 0], shape), config.keys_in_registers)
-            });
+            let own = [k.slice([id * ROWS, 0], shape), *v]
+                .map(|rows| Resident::new(rows, config.keys_in_registers));
             let mask = roles.tiles.mask(work, id * ROWS, ROWS);
             let mut tile = KeyTile { k, v, own, mask, dk: zeros(shape), dv: zeros(shape) };
             let mut steps = Steps::new(roles.tiles.rules, work);
@@ -113,68 +118,63 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let width = if step.features.is_heavy() { ROWS / 2 } else { ROWS };
         let pieces = config.queries() / width;
         let (statistics, q, dout) =
-            (cursors.statistics.wait(), cursors.queries.claim(), cursors.douts.claim());
+            (group.statistics, cursors.queries.claim(), cursors.douts.claim());
         let (mut dk, mut dv) = (InFlight::from(tile.dk), InFlight::from(tile.dv));
         let rows = |block: Smem<T>, piece: usize| {
             block.slice([piece * width, 0], [width, config.head_dim])
         };
-        let mut done = None::<(Tile<T>, EmptySlot<Buffers<T>>)>;
+        let mut dscores = Vec::<Tile<T>>::new();
         for piece in 0..pieces {
             let mut left = left.filter(|_| piece == 0);
-            if let Some((dscores, _)) = done {
-                dk = async_dot(dscores, rows(*q, piece - 1), dk);
+            if let Some(&before) = dscores.last() {
+                dk = async_dot(before, rows(*q, piece - 1), dk);
             }
             let [shifts, deltas] =
                 [statistics.0, statistics.1].map(|row| subslice(row, piece * width, width));
-            // A load that follows products waits until they have all started, so these go first.
-            let early_shifts = (!step.features.is_heavy()).then(|| local_load(shifts));
-            let (scores, dweights) =
-                (tile.own[0].dot(rows(*q, piece)), tile.own[1].dot(rows(*dout, piece)));
-            left.inspect(|left| group.cursors.stage(left.dv));
+            let [k, v] = tile.own;
             let (mask, block) = (tile.mask.of_member(step.member), step.block * pieces + piece);
-            let dscores = match early_shifts {
-                Some(shifts) => {
-                    let weights = mask.weigh::<T>(async_dot_wait(1, scores), block, || shifts, 0);
-                    let deltas = local_load(deltas);
-                    dv = async_dot(weights.rounded, rows(*dout, piece), dv);
-                    weights.dscores(async_dot_wait(1, dweights), deltas)
-                }
-                None => {
-                    left.take().inspect(|left| group.cursors.stage(left.dk));
-                    let (scores, dweights) = async_dot_wait(0, (scores, dweights));
-                    let [weights, dscores] = mask.in_slices(
-                        (block, width),
-                        |slice| (slice.of(scores), slice.load(shifts)),
-                        |slice, it| {
-                            [it.rounded, it.dscores(slice.of(dweights), slice.load(deltas))]
-                        },
-                    );
-                    dv = async_dot(weights, rows(*dout, piece), dv);
-                    dscores
-                }
-            };
-            let shared = done.map_or_else(|| group.own_dscores.acquire(), |(_, slot)| slot);
-            local_store(shared.slice([id * ROWS, piece * width], [ROWS, width]), dscores);
-            if piece + 1 == pieces {
-                shared.publish();
+            if step.features.is_heavy() {
+                let products = (k.dot(rows(*q, piece)), v.dot(rows(*dout, piece)));
+                left.inspect(|left| group.cursors.stage(left.dv));
+                left.take().inspect(|left| group.cursors.stage(left.dk));
+                let (scores, dweights) = async_dot_wait(0, products);
+                let [weights, sliced] = mask.in_slices(
+                    (block, width),
+                    |slice| (slice.of(scores), slice.load(shifts)),
+                    |slice, it| [it.rounded, it.dscores(slice.of(dweights), slice.load(deltas))],
+                );
+                dv = async_dot(weights, rows(*dout, piece), dv);
+                dscores.push(sliced);
+            } else {
+                // A load that follows products waits until they have all started, so these go first.
+                let (shifts, deltas) =
+                    (local_load(shifts), local_load(deltas).broadcast_to([ROWS, width]));
+                let scores = k.dot(rows(*q, piece));
+                let differences = v.add_dot(rows(*dout, piece), deltas);
+                left.inspect(|left| group.cursors.stage(left.dv));
+                let weights = mask.weigh::<T>(async_dot_wait(1, scores), block, || shifts, 0);
+                dv = async_dot(weights.rounded, rows(*dout, piece), dv);
+                dscores.push(weights.dscores_of(async_dot_wait(1, differences)));
             }
             left.inspect(|left| group.cursors.stage(left.dk));
-            done = Some((dscores, shared));
         }
 
         let (earlier, k) = (group.dscores.wait(), left.map_or(tile.k, |left| left.k));
         let dq = self.query_gradient(id, *earlier, *k);
-        let dk = async_dot(done.expect("a block has a piece").0, rows(*q, pieces - 1), dk);
+        let dk = async_dot(dscores[pieces - 1], rows(*q, pieces - 1), dk);
         statistics.release();
         if step.is_last() {
             tile.v.release();
         }
-        let staging = group.cursors.results.acquire();
+        let (staging, shared) = (group.cursors.results.acquire(), group.own_dscores.claim());
+        local_store(shared.slice([id * ROWS, 0], [ROWS, config.queries()]), concat(&dscores, 1));
+        // The group is idle here, but not when the next step starts.
+        group.statistics = group.cursors.statistics.wait();
         let (dv, dq) = async_dot_wait(1, (dv, dq));
-        dout.release();
-        earlier.release();
-        left.inspect(|left| left.k.release());
         fill_with_dq(staging, dq);
+        shared.publish();
+        dout.release();
+        left.inspect(|left| left.k.release());
         (tile.dk, tile.dv) = (async_dot_wait(0, dk), dv);
         q.release();
     }

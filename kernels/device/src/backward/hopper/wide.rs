@@ -139,7 +139,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 let dweights = async_dot_wait(0, dweights);
                 let dscores = match &mut weights {
                     Handover::Factors(ring) => {
-                        let differences = dweights - deltas;
+                        let differences = dweights + deltas;
                         dout.release();
                         statistics.release();
                         (ring.wait().read().to::<f32>() * differences).to::<T>()
@@ -148,7 +148,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                         dout.release();
                         let (slot, wide) =
                             (ring.wait(), |view| local_load::<T, _>(view).to::<f32>());
-                        let dscores = wide(slot.0).mul_add(dweights, -(wide(slot.1) * deltas));
+                        let dscores = wide(slot.0).mul_add(dweights, wide(slot.1) * deltas);
                         slot.release();
                         statistics.release();
                         dscores.to()

@@ -15,7 +15,7 @@ IN_VENV := VIRTUAL_ENV="$(VENV)" PATH="$(VENV)/bin:$$PATH"
 PYTEST := cd kernels/python && $(IN_VENV) PYTHONPATH="$$PWD" python -m pytest
 NVIDIA_STAMP := .tools/$(subst ==,-,$(PTXAS)-$(NVDISASM))
 
-.PHONY: demo test test-rust test-packages test-python lint calibration comparison conformance explorer how-to variants mutants random sweep wheel gpu-bundle race-bundle sizes tools
+.PHONY: demo test test-build test-rust test-packages test-python lint calibration comparison conformance explorer how-to variants mutants random sweep wheel gpu-bundle race-bundle sizes tools
 .NOTPARALLEL:
 
 # Attention on the GPU, or else on the simulator. ARGS go to the program.
@@ -23,19 +23,20 @@ demo: tools
 	cargo run -p tlx-examples --bin demo -- $(ARGS)
 
 # Much of each half keeps only one core busy, so they run side by side.
-test: tools
-	cargo build --workspace --all-targets
-	$(MAKE) test-python > .tools/python.log 2>&1 & \
+test: test-build
+	$(MAKE) -o test-build test-python > .tools/python.log 2>&1 & \
 	$(MAKE) test-rust; rust=$$?; wait $$!; python=$$?; cat .tools/python.log; [ $$rust$$python = 00 ]
+
+# Python's tests take their extension and a variant from this build, where maturin would start anew.
+test-build: tools
+	cargo build --workspace --all-targets --message-format json-render-diagnostics > .tools/build.json
+	cp target/debug/libtlx_kernels_native.so kernels/python/tlx_kernels/_native.abi3.so
 
 test-rust: tools
 	cargo test --workspace --no-fail-fast
 
-# With these targets cargo reuses the build of `test-rust`, where maturin would start anew.
-test-python: tools test-packages
-	cargo build --workspace --all-targets
-	cp target/debug/libtlx_kernels_native.so kernels/python/tlx_kernels/_native.abi3.so
-	$(PYTEST)
+test-python: test-build test-packages
+	export TLX_HOW_TO="$$(grep -o '/[^"]*/tlx-tests-[0-9a-f]*/out' .tools/build.json | tail -1)/tlx" && $(PYTEST)
 
 # mypy needs torch for its types. clippy sees every launcher, however few kernels are compiled.
 lint: tools test-packages
@@ -76,7 +77,7 @@ sweep: tools
 variants: how-to
 	cargo test -p tlx-tests --test variants -- --ignored --nocapture every_variant
 	cargo test -p cargo-tlx --test manual_crate -- --ignored --test-threads 1 variant
-	$(PYTEST) tests/test_variants.py
+	export TLX_HOW_TO="$(CURDIR)/target/how-to/kernels" && $(PYTEST) tests/test_variants.py
 
 # The crate of docs/variants.md in target/how-to, and its bundles in target/how-to/kernels.
 how-to: tools

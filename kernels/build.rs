@@ -1,106 +1,151 @@
-//! Compiles the kernels that the crate embeds.
+//! Compiles the kernels that the crate's features ask for.
 
-use tlx::{Half, bf16, e4m3, e5m2, f16};
+use std::env;
+
+use tlx::{Error, Half, Kernel, bf16, e4m3, e5m2, f16};
 use tlx_attention::variants::{Alibi, Mixture, SoftCap};
-use tlx_attention::{Plain, backward, block, forward, kernels, low_precision};
+use tlx_attention::{Member, Plain, backward, block, forward, kernels, low_precision, sparse};
+use tlx_codegen::Arch::{Sm90a, Sm100a, Sm100f, Sm103a};
 use tlx_codegen::{Arch, Build};
 
 const HEAD_DIMS: [usize; 3] = [64, 128, 256];
 
 fn main() {
-    let mut build = Build::new();
-    if !cfg!(feature = "shipped") {
-        return build.compile();
-    }
-    for head_dim in HEAD_DIMS {
-        add::<bf16>(&mut build, "bf16", head_dim);
-        add::<f16>(&mut build, "f16", head_dim);
-    }
-    for (head_dim, rows) in [(64, 64), (64, 128), (128, 64), (128, 128)] {
-        add_block::<bf16>(&mut build, "bf16", head_dim, rows);
-        add_block::<f16>(&mut build, "f16", head_dim, rows);
-    }
-    build.kernels(tlx_attention::sparse::kernels());
-    add_low_precision(&mut build);
-    add_scores(&mut build);
-    build.debug(cfg!(feature = "debug")).compile();
-}
-
-fn add<T: Half>(build: &mut Build, dtype: &str, head_dim: usize) {
-    let name = |kind: &str| format!("attention_{kind}_{dtype}_d{head_dim}");
-    let add_rows = |build: &mut Build, arch, config| {
-        build.kernel(&name("prepare"), arch, backward::prepare::<T>(&config));
-        build.kernel(&name("finish"), arch, backward::finish::<T>(&config));
-    };
-    let config = forward::HopperConfig::new(head_dim);
-    build.kernel(&name("forward"), Arch::Sm90a, forward::hopper::<T, Plain>(&config));
-    let config = backward::HopperConfig::new(head_dim);
-    build.kernel(&name("backward"), Arch::Sm90a, backward::hopper::<T, Plain>(&config));
-    add_rows(build, Arch::Sm90a, backward::RowsConfig::hopper(head_dim));
-    for arch in [Arch::Sm100a, Arch::Sm103a] {
-        let config = match arch {
-            Arch::Sm103a => forward::BlackwellConfig::ultra(head_dim),
-            _ => forward::BlackwellConfig::new(head_dim),
-        };
-        build.kernel(&name("forward"), arch, forward::blackwell::<T, Plain>(&config));
-        let config = backward::BlackwellConfig::new(head_dim);
-        build.kernel(&name("backward"), arch, backward::blackwell::<T, Plain>(&config));
-        if head_dim == 128 {
-            let pair = backward::blackwell_pair::<T, Plain>(&backward::BlackwellConfig::pair());
-            build.kernel(&name("backward_pair"), arch, pair);
-        }
-        add_rows(build, arch, backward::RowsConfig::blackwell(head_dim));
-    }
-}
-
-/// ALiBi and the soft cap have kernels of their own where most calls fall. The mixture's serve the rest.
-fn add_scores(build: &mut Build) {
-    let fast = [kernels::<bf16, Alibi>("alibi", 128), kernels::<bf16, SoftCap>("softcap", 128)];
-    let fast = fast.into_iter().flatten().filter(|(_, arch, _)| *arch == Arch::Sm90a);
-    let general = [128, 256].into_iter().flat_map(|head_dim| {
-        [
-            kernels::<bf16, Mixture>("mixture", head_dim),
-            kernels::<f16, Mixture>("mixture", head_dim),
-        ]
-    });
-    let is_wanted =
-        |name: &str| ["_prepare_", "_finish_", "_pair_"].iter().all(|it| !name.contains(it));
-    build.kernels(fast.chain(general.flatten()).filter(|(name, ..)| is_wanted(name)));
-}
-
-/// These gain nothing from one Blackwell card's own instructions, so one build serves both.
-fn add_block<T: Half>(build: &mut Build, dtype: &str, head_dim: usize, rows: usize) {
-    let name = format!("block{rows}_forward_{dtype}_d{head_dim}");
-    let config = block::Config::forward(head_dim, rows);
-    build.kernel(&name, Arch::Sm90a, block::hopper_forward::<T>(&config));
-    build.kernel(&name, Arch::Sm100f, block::blackwell_forward::<T>(&config));
-    let name = format!("block{rows}_backward_{dtype}_d{head_dim}");
-    let config = block::Config::backward(head_dim, rows);
-    build.kernel(&name, Arch::Sm90a, block::hopper_backward::<T>(&config));
-    build.kernel(&name, Arch::Sm100f, block::blackwell_backward::<T>(&config));
-}
-
-/// One build serves both Blackwell cards.
-fn add_low_precision(build: &mut Build) {
-    use low_precision::{BlackwellConfig, HopperConfig, blackwell_fp8, hopper_fp8};
-
-    for head_dim in HEAD_DIMS {
-        let [first, second] = ["e4m3", "e5m2"].map(|of| format!("fp8_forward_{of}_d{head_dim}"));
-        let config = HopperConfig::new(head_dim);
-        build.kernel(&first, Arch::Sm90a, hopper_fp8::<e4m3>(&config));
-        build.kernel(&second, Arch::Sm90a, hopper_fp8::<e5m2>(&config));
-        let config = BlackwellConfig::new(head_dim);
-        build.kernel(&first, Arch::Sm100f, blackwell_fp8::<e4m3>(&config));
-        build.kernel(&second, Arch::Sm100f, blackwell_fp8::<e5m2>(&config));
-    }
-    let forward = low_precision::blackwell_mxfp8(&BlackwellConfig::new(128));
-    build.kernel("mxfp8_forward_e4m3_d128", Arch::Sm100f, forward);
-    build.kernel("mxfp8_backward_e4m3_d128", Arch::Sm100f, backward::mxfp8());
-    for arch in [Arch::Sm90a, Arch::Sm100f] {
+    let mut shipped = Shipped(Build::new());
+    if cfg!(feature = "attention") {
         for head_dim in HEAD_DIMS {
-            let name = format!("fp8_quantise_bf16_d{head_dim}");
-            build.kernel(&name, arch, low_precision::quantise_fp8(&head_dim));
+            shipped.attention::<bf16>("bf16", head_dim);
+            shipped.attention::<f16>("f16", head_dim);
         }
-        build.kernel("mxfp8_quantise_bf16_d128", arch, low_precision::quantise_mxfp8());
+    }
+    if cfg!(feature = "block") {
+        for (head_dim, rows) in [(64, 64), (64, 128), (128, 64), (128, 128)] {
+            shipped.block::<bf16>("bf16", head_dim, rows);
+            shipped.block::<f16>("f16", head_dim, rows);
+        }
+    }
+    if cfg!(feature = "sparse") {
+        shipped.add_all(sparse::kernels());
+    }
+    if cfg!(feature = "low-precision") {
+        shipped.low_precision();
+    }
+    if cfg!(feature = "scores") {
+        shipped.scores();
+    }
+    shipped.0.debug(cfg!(feature = "debug")).compile();
+}
+
+fn has(feature: &str) -> bool {
+    env::var_os(format!("CARGO_FEATURE_{}", feature.to_uppercase())).is_some()
+}
+
+/// A kernel needs the feature of its card, and those of the pass, type and head dim in its name.
+fn is_wanted(name: &str, arch: Arch) -> bool {
+    let serves = |card: &Arch| arch.runs_on(*card) && has(card.name());
+    [Sm90a, Sm100a, Sm103a].iter().any(serves)
+        && name.split('_').all(|word| match word {
+            "prepare" | "finish" => has("backward"),
+            "backward" | "bf16" | "f16" | "d64" | "d128" | "d256" => has(word),
+            _ => true,
+        })
+}
+
+struct Shipped(Build);
+
+impl Shipped {
+    #[track_caller]
+    fn add(&mut self, name: &str, arch: Arch, trace: impl FnOnce() -> Result<Kernel, Error>) {
+        if is_wanted(name, arch) {
+            self.0.kernel(name, arch, trace());
+        }
+    }
+
+    #[track_caller]
+    fn add_all(&mut self, all: impl IntoIterator<Item = Member>) {
+        self.0.kernels(all.into_iter().filter(|(name, arch, _)| is_wanted(name, *arch)));
+    }
+
+    fn attention<T: Half>(&mut self, dtype: &str, head_dim: usize) {
+        use backward::RowsConfig;
+
+        let name = |kind: &str| format!("attention_{kind}_{dtype}_d{head_dim}");
+        let config = forward::HopperConfig::new(head_dim);
+        self.add(&name("forward"), Sm90a, || forward::hopper::<T, Plain>(&config));
+        let config = backward::HopperConfig::new(head_dim);
+        self.add(&name("backward"), Sm90a, || backward::hopper::<T, Plain>(&config));
+        for (arch, config) in [
+            (Sm100a, forward::BlackwellConfig::new(head_dim)),
+            (Sm103a, forward::BlackwellConfig::ultra(head_dim)),
+        ] {
+            self.add(&name("forward"), arch, || forward::blackwell::<T, Plain>(&config));
+            let config = backward::BlackwellConfig::new(head_dim);
+            self.add(&name("backward"), arch, || backward::blackwell::<T, Plain>(&config));
+            if head_dim == 128 {
+                let config = backward::BlackwellConfig::pair();
+                self.add(&name("backward_pair"), arch, || {
+                    backward::blackwell_pair::<T, Plain>(&config)
+                });
+            }
+        }
+        for (arch, config) in
+            [(Sm90a, RowsConfig::hopper(head_dim)), (Sm100f, RowsConfig::blackwell(head_dim))]
+        {
+            self.add(&name("prepare"), arch, || backward::prepare::<T>(&config));
+            self.add(&name("finish"), arch, || backward::finish::<T>(&config));
+        }
+    }
+
+    /// ALiBi and the soft cap have kernels of their own where most calls fall. The mixture's serve the rest.
+    fn scores(&mut self) {
+        let fast = [kernels::<bf16, Alibi>("alibi", 128), kernels::<bf16, SoftCap>("softcap", 128)];
+        let fast = fast.into_iter().flatten().filter(|(_, arch, _)| *arch == Sm90a);
+        let general = [128, 256].into_iter().flat_map(|head_dim| {
+            [
+                kernels::<bf16, Mixture>("mixture", head_dim),
+                kernels::<f16, Mixture>("mixture", head_dim),
+            ]
+        });
+        let is_needed =
+            |name: &str| ["_prepare_", "_finish_", "_pair_"].iter().all(|it| !name.contains(it));
+        self.add_all(fast.chain(general.flatten()).filter(|(name, ..)| is_needed(name)));
+    }
+
+    /// These gain nothing from one Blackwell card's own instructions, so one build serves both.
+    fn block<T: Half>(&mut self, dtype: &str, head_dim: usize, rows: usize) {
+        let name = format!("block{rows}_forward_{dtype}_d{head_dim}");
+        let config = block::Config::forward(head_dim, rows);
+        self.add(&name, Sm90a, || block::hopper_forward::<T>(&config));
+        self.add(&name, Sm100f, || block::blackwell_forward::<T>(&config));
+        let name = format!("block{rows}_backward_{dtype}_d{head_dim}");
+        let config = block::Config::backward(head_dim, rows);
+        self.add(&name, Sm90a, || block::hopper_backward::<T>(&config));
+        self.add(&name, Sm100f, || block::blackwell_backward::<T>(&config));
+    }
+
+    /// One build serves both Blackwell cards.
+    fn low_precision(&mut self) {
+        use low_precision::{BlackwellConfig, HopperConfig, blackwell_fp8, hopper_fp8};
+
+        for head_dim in HEAD_DIMS {
+            let [first, second] =
+                ["e4m3", "e5m2"].map(|of| format!("fp8_forward_{of}_d{head_dim}"));
+            let config = HopperConfig::new(head_dim);
+            self.add(&first, Sm90a, || hopper_fp8::<e4m3>(&config));
+            self.add(&second, Sm90a, || hopper_fp8::<e5m2>(&config));
+            let config = BlackwellConfig::new(head_dim);
+            self.add(&first, Sm100f, || blackwell_fp8::<e4m3>(&config));
+            self.add(&second, Sm100f, || blackwell_fp8::<e5m2>(&config));
+        }
+        let config = BlackwellConfig::new(128);
+        self.add("mxfp8_forward_e4m3_d128", Sm100f, || low_precision::blackwell_mxfp8(&config));
+        self.add("mxfp8_backward_e4m3_d128", Sm100f, backward::mxfp8);
+        for arch in [Sm90a, Sm100f] {
+            for head_dim in HEAD_DIMS {
+                let name = format!("fp8_quantise_bf16_d{head_dim}");
+                self.add(&name, arch, || low_precision::quantise_fp8(&head_dim));
+            }
+            self.add("mxfp8_quantise_bf16_d128", arch, low_precision::quantise_mxfp8);
+        }
     }
 }

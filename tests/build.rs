@@ -12,6 +12,8 @@ mod deadlocks;
 mod derivatives;
 #[path = "kernels/global_order.rs"]
 mod global_order;
+#[path = "../codegen/cli/template/variant.rs"]
+mod how_to;
 #[path = "kernels/logs.rs"]
 mod logs;
 #[path = "kernels/timing.rs"]
@@ -64,6 +66,7 @@ fn main() -> Result<(), Error> {
     // Only the GPU bundle is a release build, and only a GPU has any use for their machine code.
     let is_simulated = env::var("PROFILE").is_ok_and(|profile| profile == "debug");
     build.ptx_only(is_simulated).kernels(variants::all(|usual| usual)).kernels(variants::faulty());
+    build.kernels(tlx_attention::kernels::<bf16, how_to::Decay>("decay", 64));
     build.candidates(true).compile();
     for &arch in Arch::GENERATIONS {
         debug_build("attention", arch, &attention(arch, |_| {})?)?;

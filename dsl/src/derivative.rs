@@ -75,6 +75,7 @@ impl Differentiated {
     }
 
     /// Whether the result depends on a value that was given to [`on_gradient`].
+    #[doc(hidden)]
     pub fn has_hooks(&self) -> bool {
         !self.hooks.is_empty()
     }

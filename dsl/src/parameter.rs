@@ -31,8 +31,9 @@ use crate::{Desc, Element, Ptr, Val};
 ///     to.store(from.load());
 /// }
 ///
-/// let names = Vec::from_iter(copy().unwrap().params.into_iter().map(|param| param.name));
-/// assert_eq!(names, ["from_data", "from_stride", "to_data", "to_stride"]);
+/// # let names = Vec::from_iter(copy().unwrap().params.into_iter().map(|param| param.name));
+/// // Its parameters are `from_data`, `from_stride`, `to_data` and `to_stride`.
+/// # assert_eq!(names, ["from_data", "from_stride", "to_data", "to_stride"]);
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a launch argument",

@@ -124,6 +124,7 @@ impl<'a> BlockAttention<'a> {
     ///
     /// `kernel` must take the arguments of those in `tlx_attention::block`, and stay within its
     /// tensors on any that pass our checks.
+    #[doc(hidden)]
     pub unsafe fn with_kernel(self, kernel: &'a Kernel) -> Self {
         Self { kernel: Some(kernel), ..self }
     }
@@ -187,7 +188,7 @@ impl<'a> BlockAttention<'a> {
                 format!("its {tiles} tiles exceed {}; split it", MAX_TILES - 1),
             ));
         }
-        let ctas = problem.multiprocessors(device)?.min(tiles as u32);
+        let ctas = checks::multiprocessors(device, problem.options().sm_margin)?.min(tiles as u32);
         if q.is_empty() {
             return Ok(());
         }

@@ -107,3 +107,13 @@ pub(crate) fn scale(scale: f32) -> Result<f32> {
     }
     Err(refuse("scale", format!("expected a positive, finite and normal f32, found {scale:?}")))
 }
+
+/// How many of them are left by the `margin`.
+pub(crate) fn multiprocessors(device: &Device, margin: u32) -> Result<u32> {
+    let all = device.sm_count();
+    if margin >= all {
+        let reason = format!("{margin} leaves none of the {all} multiprocessors");
+        return Err(refuse("sm_margin", reason));
+    }
+    Ok(all - margin)
+}

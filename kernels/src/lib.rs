@@ -35,6 +35,7 @@ pub use plan::Plan;
 pub use quantiser::Quantiser;
 pub use scales::MxScales;
 pub use schedule::Scheduler;
+#[doc(hidden)]
 pub use shipped::{ARTIFACTS, KERNELS, REPORT};
 pub use sparse::{Blocks, Selection};
 pub use tlx_runtime as runtime;

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use tlx_runtime::{Device, Result, Tensor};
 
+use crate::Blocks;
 use crate::checks::refuse;
 use crate::problem::{Problem, Side};
 
@@ -61,13 +62,21 @@ pub(crate) fn check_if_asked(device: &Device, problem: &Problem) -> Result<()> {
         tensor.and_then(Tensor::typed::<i32>).map(|tensor| device.read(tensor)).transpose()
     };
     let (q_offsets, k_offsets) = (read(options.q_offsets)?, read(options.k_offsets)?);
-    Sequences::new("q_offsets", q_offsets.as_deref(), problem.out, problem.batch)?;
+    let queries = Sequences::new("q_offsets", q_offsets.as_deref(), problem.out, problem.batch)?;
     let keys = Sequences::new("k_offsets", k_offsets.as_deref(), problem.k, problem.batch)?;
     for (index, used) in read(options.k_used)?.into_iter().flatten().enumerate() {
         let held = keys.rows(index).len();
         if !(0..=held as i32).contains(&used) {
             let reason = format!("length {index} is {used}, but that sequence has {held} keys");
             return Err(refuse("k_used", reason));
+        }
+    }
+    let covers = options.blocks.iter().flat_map(Blocks::covered_rows);
+    for (cover, side) in covers.zip([queries, keys]) {
+        let longest = (0..problem.batch).map(|sequence| side.rows(sequence).len()).max();
+        if let Some(longest) = longest.filter(|&longest| longest > cover) {
+            let reason = format!("they cover {cover} rows, but a sequence has {longest}");
+            return Err(refuse("blocks", reason));
         }
     }
     options.plan.map_or(Ok(()), |plan| plan.check_offsets(q_offsets.as_deref()))

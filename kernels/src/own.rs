@@ -46,12 +46,11 @@ pub(crate) fn fields(bundle: &Bundle) -> Vec<Params<'_>> {
             fields.push(Params { name: &first.name, first, extents: None, gradient: None });
             continue;
         };
-        let mut take = |part: &str| {
-            let is_part =
-                |it: &&Param| it.name.strip_prefix(name).is_some_and(|it| it.starts_with(part));
-            rest.split_off(..rest.iter().take_while(is_part).count())
-        };
-        let (extents, gradient) = (take("_shape"), take("_gradient").and_then(<[_]>::first));
+        let is_part = |param: &Param, part: &str| param.name.strip_prefix(name) == Some(part);
+        let axes = (0..).zip(rest).take_while(|(axis, it)| is_part(it, &format!("_shape{axis}")));
+        let extents = rest.split_off(..axes.count());
+        let is_learned = rest.first().is_some_and(|it| is_part(it, "_gradient"));
+        let gradient = is_learned.then(|| rest.split_off_first()).flatten();
         fields.push(Params { name, first, extents, gradient });
     }
     fields

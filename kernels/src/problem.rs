@@ -126,16 +126,6 @@ impl<'a> Problem<'a> {
         &self.inputs.options
     }
 
-    /// How many of them a pass may use.
-    pub fn multiprocessors(&self, device: &Device) -> Result<u32> {
-        let (sms, margin) = (device.sm_count(), self.options().sm_margin);
-        if margin >= sms {
-            let reason = format!("{margin} leaves none of the {sms} multiprocessors");
-            return Err(refuse("sm_margin", reason));
-        }
-        Ok(sms - margin)
-    }
-
     /// Checks that all tensors are on `device`, and that those written overlap nothing.
     pub fn check_places(
         &self,

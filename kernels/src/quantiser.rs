@@ -39,12 +39,13 @@ pub struct Quantiser<'a> {
     x: Tensor<'a>,
     offsets: Option<Tensor<'a>>,
     seed: Option<u32>,
+    sm_margin: u32,
 }
 
 impl<'a> Quantiser<'a> {
     /// For `bf16` of shape `[batch, length, heads, head_dim]`, with strides as attention takes them.
     pub fn new<T>(x: Tensor<'a, T>) -> Self {
-        Self { x: x.untyped(), offsets: None, seed: None }
+        Self { x: x.untyped(), offsets: None, seed: None, sm_margin: 0 }
     }
 
     /// Makes the tensor jagged, as [`Attention::q_offsets`](crate::Attention::q_offsets) does.
@@ -57,6 +58,11 @@ impl<'a> Quantiser<'a> {
     /// head dim must be 64, 128 or 256.
     pub fn rotate(self, seed: u32) -> Self {
         Self { seed: Some(seed), ..self }
+    }
+
+    /// Leaves this many multiprocessors to other kernels.
+    pub fn sm_margin(self, multiprocessors: u32) -> Self {
+        Self { sm_margin: multiprocessors, ..self }
     }
 
     /// The shape `[batch, heads, blocks]` of the scales.
@@ -155,7 +161,8 @@ impl<'a> Quantiser<'a> {
             ("offsets", self.offsets.into()),
             ("rows", (side.rows as i32).into()),
         ];
-        let ctas = device.sm_count().min(blocks.iter().product::<usize>() as u32);
+        let ctas = checks::multiprocessors(device, self.sm_margin)?
+            .min(blocks.iter().product::<usize>() as u32);
         // SAFETY: the scales have an element or a tile for each block, and the kernel clamps the
         // offsets to the rows.
         unsafe { kernel.launch(device, ctas, &[&common[..], own].concat()) }

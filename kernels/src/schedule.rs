@@ -3,7 +3,7 @@
 use tlx_runtime::{Arg, Device, Result, Tensor};
 
 use crate::Plan;
-use crate::checks::refuse;
+use crate::checks::{self, refuse};
 use crate::problem::{NO_BOUND, Problem, Side};
 use crate::selection::Build;
 
@@ -42,7 +42,8 @@ pub(crate) struct Schedule<'a> {
 impl<'a> Schedule<'a> {
     pub fn new(device: &Device, problem: &Problem, build: &Build, work: Work<'a>) -> Result<Self> {
         let scheduler = choose(problem, build, work)?;
-        let clusters = (problem.multiprocessors(device)? / build.cluster).max(1);
+        let clusters =
+            (checks::multiprocessors(device, problem.options().sm_margin)? / build.cluster).max(1);
         let Side { batch, rows, heads, .. } = work.side;
         let per_head = match batch {
             Some(batch) => batch * rows.div_ceil(build.tile_rows),

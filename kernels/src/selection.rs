@@ -91,6 +91,7 @@ impl<'a> Build<'a> {
     /// A caller's kernel, given as the argument `name`, if it can take such inputs.
     pub fn substitute(name: &str, kernel: &'a Kernel, wanted: Wanted) -> Result<Self> {
         let bundle = kernel.bundle(wanted.arch)?;
+        check_contract(name, bundle)?;
         let refused = |reason: String| refuse(name, format!("`{}` {reason}", bundle.name));
         let build = Self::read(kernel, bundle).ok_or_else(|| {
             refused("must take tensor maps, and export `head_dim` and `tile_rows`".into())
@@ -111,6 +112,17 @@ impl<'a> Build<'a> {
     pub unsafe fn launch(&self, device: &Device, ctas: u32, args: &[(&str, Arg)]) -> Result<()> {
         // SAFETY: the caller's promise is the one that this call needs.
         unsafe { self.kernel.launch(device, [ctas, 1, 1], args) }
+    }
+}
+
+/// Refuses a kernel, given as the argument `name`, that a later release has built for its own host.
+pub(crate) fn check_contract(name: &str, bundle: &Bundle) -> Result<()> {
+    match bundle.constants.get("contract") {
+        None | Some(1) => Ok(()),
+        Some(version) => {
+            let keeps = format!("`{}` keeps version {version} of the launch contract", bundle.name);
+            Err(refuse(name, format!("{keeps}, and this release knows only 1; upgrade it")))
+        }
     }
 }
 
@@ -154,7 +166,9 @@ impl Wanted {
         let Self { arch, dtype, head_dim } = self;
         let role = format!("{role:?}").to_lowercase();
         let lack = format!("{owner} has no {role} kernel on {arch}");
-        refuse(name, format!("{lack} for {dtype} with a head dim of {head_dim}"))
+        let may_be_off = name != "variant" && !cfg!(feature = "all");
+        let advice = if may_be_off { "; enable more features of `tlx-kernels`" } else { "" };
+        refuse(name, format!("{lack} for {dtype} with a head dim of {head_dim}{advice}"))
     }
 }
 

@@ -8,7 +8,7 @@ use tlx_runtime::{Arch, Bundle, Dtype, Kernel, Result};
 
 use crate::checks::refuse;
 use crate::own::{self, Field, Params};
-use crate::selection::{Build, Role, Wanted};
+use crate::selection::{Build, Role, Wanted, check_contract};
 
 /// A variant's kernels, as `tlx_attention::kernels` names them. Give it to
 /// [`Attention::variant`](crate::Attention::variant).
@@ -72,9 +72,14 @@ impl Variant {
 
     fn among(name: &str, all: impl IntoIterator<Item = (String, Held)>) -> Result<Self> {
         let own = all.into_iter().filter(|(kernel, _)| role_of(name, kernel).is_some());
-        let kernels = BTreeMap::from_iter(own.map(|(its, held)| (its[name.len()..].into(), held)));
+        let kernels = BTreeMap::<String, _>::from_iter(
+            own.map(|(its, held)| (its[name.len()..].into(), held)),
+        );
         if kernels.is_empty() {
             return Err(refuse("variant", format!("no kernel is called `{name}_forward_..`")));
+        }
+        for held in kernels.values().filter(|held| matches!(held, Held::Loaded(_))) {
+            held.kernel().bundles()?.try_for_each(|bundle| check_contract("variant", bundle))?;
         }
         Ok(Self { name: name.to_owned(), kernels })
     }

@@ -55,6 +55,7 @@ pub enum Error {
 
 impl Error {
     /// The refusal of the argument `name` of `function`, for libraries that wrap kernels.
+    #[doc(hidden)]
     pub fn argument(function: &str, name: &str, reason: impl fmt::Display) -> Self {
         Self::Argument { function: function.into(), name: name.into(), reason: reason.to_string() }
     }

@@ -26,6 +26,7 @@ pub struct Candidate {
 
 impl Candidate {
     /// A configuration with its `.tlx` file, or with the reason why the compiler refused it.
+    #[doc(hidden)]
     pub const fn new(
         arch: Arch,
         configuration: &'static str,

@@ -21,7 +21,8 @@ pub struct New {
     /// Depend on tlx-rs at this git URL
     #[arg(long, value_name = "URL")]
     git: Option<String>,
-    /// Depend on this checkout of tlx-rs [default: the one that this program was built from]
+    /// Depend on this checkout of tlx-rs [default: the one that this program was built from, or
+    /// else the released crates]
     #[arg(long, value_name = "DIR", conflicts_with = "git")]
     path: Option<PathBuf>,
 }
@@ -62,8 +63,11 @@ impl New {
         if let Some(url) = &self.git {
             return Ok(format!("git = {}", serde_json::to_string(url)?));
         }
-        let own = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
-        let checkout = self.path.clone().unwrap_or_else(own);
+        let own = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+        if self.path.is_none() && !own.join("kernels/device").is_dir() {
+            return Ok(concat!("version = \"", env!("CARGO_PKG_VERSION"), "\"").to_owned());
+        }
+        let checkout = self.path.clone().unwrap_or(own);
         let path = checkout.join(folder).canonicalize().with_context(|| {
             format!("{} is no checkout of tlx-rs; give --git or --path", checkout.display())
         })?;

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
+use tlx_codegen::inspect::MachineCode;
 use tlx_codegen::{Report, inspect};
 
 use crate::details::Details;
@@ -27,9 +28,9 @@ impl<'a> Row<'a> {
     pub fn new(kernel: &'a Built, is_full: bool) -> Result<Self> {
         let spills_in_loops = match kernel.report.stack_bytes {
             Some(0) => Some(0),
-            Some(_) if sass::nvdisasm().is_ok() => {
-                Some(sass::spills_in_loops(&sass::disassemble(kernel, sass::RUST_LINES)?))
-            }
+            Some(_) if sass::nvdisasm().is_ok() => Some(
+                MachineCode::parse(&sass::disassemble(kernel, sass::RUST_LINES)?).spills_in_loops(),
+            ),
             _ => None,
         };
         let (ptx, cubin) = (kernel.path("ptx"), kernel.cubin());

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use tlx_codegen::inspect::{MachineCode, Tool};
+use tlx_codegen::inspect::Tool;
 
 use crate::kernels::Built;
 
@@ -40,54 +40,13 @@ fn disassemble_file(cubin: &Path, lines: &str) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-pub fn spills_in_loops(sass: &str) -> usize {
-    MachineCode::parse(sass).spills_in_loops()
-}
-
 #[cfg(test)]
 mod tests {
     use std::fs;
 
+    use tlx_codegen::inspect::MachineCode;
+
     use super::*;
-
-    /// Counts in a listing whose lines are parted by `|`.
-    fn count(listing: &str) -> usize {
-        let line = |text: &str| match text.trim() {
-            label if label.ends_with(':') => format!("{label}\n"),
-            instruction => format!("  /*0000*/  {instruction} ;\n"),
-        };
-        spills_in_loops(&listing.split('|').map(line).collect::<String>())
-    }
-
-    #[test]
-    fn only_cycles_are_loops() {
-        assert_eq!(count("STL [R1], R0 | .L_0: | LDL.LU R0, [R1] | @P0 BRA `(.L_0) | EXIT"), 1);
-        let wait_out_of_line = "@!P0 BRA `(.L_1) | .L_0: | STL [R1], R0 | EXIT
-            | .L_1: | @!P0 BRA `(.L_1) | BRA `(.L_0)";
-        assert_eq!(count(wait_out_of_line), 0);
-    }
-
-    #[test]
-    fn every_kind_of_branch_is_followed() {
-        for way_through in [
-            "@P0 EXIT",
-            "BRA.U !UP0, `(.L_2)",
-            "BRX R2 -0x100 (*\"BRANCH_TARGETS .L_2,.L_1\"*)",
-            "CALL.REL.NOINC `(.L_1)",
-        ] {
-            let listing = format!(
-                ".L_0: | STL [R1], R0 | {way_through} | .L_1: | BRA `(.L_0) | .L_2: | EXIT"
-            );
-            assert_eq!(count(&listing), 1, "{way_through}");
-        }
-    }
-
-    #[test]
-    fn a_function_repeats_if_its_call_does() {
-        let (call, callee) = ("CALL.REL.NOINC `($f)", "EXIT | $f: | STL [R1], R0 | RET R2 `(k)");
-        assert_eq!(count(&format!("k: | {call} | {call} | {callee}")), 0);
-        assert_eq!(count(&format!("k: | .L_0: | {call} | @P0 BRA `(.L_0) | {callee}")), 1);
-    }
 
     #[test]
     fn real_machine_code_is_understood() {
@@ -112,7 +71,10 @@ mod tests {
             assemble.args(["-arch", arch.name(), "-o"]).args([&cubin, &source]);
             assert!(assemble.status().unwrap().success());
             let sass = disassemble_file(&cubin, RUST_LINES).unwrap();
-            assert!(sass.contains("LDL") && spills_in_loops(&sass) == 1, "{sass}");
+            assert!(
+                sass.contains("LDL") && MachineCode::parse(&sass).spills_in_loops() == 1,
+                "{sass}"
+            );
         }
     }
 }

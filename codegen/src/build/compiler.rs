@@ -88,6 +88,7 @@ impl Compiler {
 
     /// Stops at PTX, and keeps nothing in the cache. It suits the many kernels that a search only
     /// simulates.
+    #[doc(hidden)]
     #[must_use]
     pub fn ptx_only(mut self) -> Self {
         self.ptx_only = true;

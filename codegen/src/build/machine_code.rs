@@ -149,3 +149,47 @@ fn reached(edges: &[Vec<usize>], region: &BTreeSet<usize>, start: usize) -> BTre
     }
     seen
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Counts in a listing whose lines are parted by `|`.
+    fn count(listing: &str) -> usize {
+        let line = |text: &str| match text.trim() {
+            label if label.ends_with(':') => format!("{label}\n"),
+            instruction => format!("  /*0000*/  {instruction} ;\n"),
+        };
+        MachineCode::parse(&listing.split('|').map(line).collect::<String>()).spills_in_loops()
+    }
+
+    #[test]
+    fn only_cycles_are_loops() {
+        assert_eq!(count("STL [R1], R0 | .L_0: | LDL.LU R0, [R1] | @P0 BRA `(.L_0) | EXIT"), 1);
+        let wait_out_of_line = "@!P0 BRA `(.L_1) | .L_0: | STL [R1], R0 | EXIT
+            | .L_1: | @!P0 BRA `(.L_1) | BRA `(.L_0)";
+        assert_eq!(count(wait_out_of_line), 0);
+    }
+
+    #[test]
+    fn every_kind_of_branch_is_followed() {
+        for way_through in [
+            "@P0 EXIT",
+            "BRA.U !UP0, `(.L_2)",
+            "BRX R2 -0x100 (*\"BRANCH_TARGETS .L_2,.L_1\"*)",
+            "CALL.REL.NOINC `(.L_1)",
+        ] {
+            let listing = format!(
+                ".L_0: | STL [R1], R0 | {way_through} | .L_1: | BRA `(.L_0) | .L_2: | EXIT"
+            );
+            assert_eq!(count(&listing), 1, "{way_through}");
+        }
+    }
+
+    #[test]
+    fn a_function_repeats_if_its_call_does() {
+        let (call, callee) = ("CALL.REL.NOINC `($f)", "EXIT | $f: | STL [R1], R0 | RET R2 `(k)");
+        assert_eq!(count(&format!("k: | {call} | {call} | {callee}")), 0);
+        assert_eq!(count(&format!("k: | .L_0: | {call} | @P0 BRA `(.L_0) | {callee}")), 1);
+    }
+}

@@ -88,6 +88,7 @@ impl Build {
 
     /// Embeds only the PTX of the kernels that are added from now on. That builds faster and serves the
     /// simulator as well, but a GPU's driver must compile it at the first launch.
+    #[doc(hidden)]
     pub fn ptx_only(&mut self, ptx_only: bool) -> &mut Self {
         self.ptx_only = ptx_only;
         self

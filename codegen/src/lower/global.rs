@@ -100,12 +100,14 @@ fn atomic_instruction(
         MemoryOrder::Acquire => "acquire",
         MemoryOrder::Release => "release",
         MemoryOrder::AcqRel => "acq_rel",
+        _ => unreachable!("the IR and the compiler have one version"),
     };
     let scope = match scope {
         MemoryScope::Cta => "cta",
         MemoryScope::Cluster => "cluster",
         MemoryScope::Gpu => "gpu",
         MemoryScope::System => "sys",
+        _ => unreachable!("the IR and the compiler have one version"),
     };
     let (bits, sign) = (8 * dtype.bytes(), if dtype.is_signed_integer() { 's' } else { 'u' });
     let operation = match update {

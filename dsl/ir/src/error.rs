@@ -79,6 +79,7 @@ impl Error {
     }
 
     /// Places the error, unless it has a place already.
+    #[doc(hidden)]
     pub fn at(mut self, site: &Site) -> Self {
         self.0.site.get_or_insert_with(|| site.clone());
         self
@@ -91,6 +92,7 @@ impl Error {
     }
 
     /// Points at a second line.
+    #[doc(hidden)]
     pub fn note_at(mut self, note: impl Into<String>, location: Location) -> Self {
         self.0.notes.push((note.into(), Some(location)));
         self
@@ -108,6 +110,7 @@ impl Error {
     }
 
     /// The offending line.
+    #[doc(hidden)]
     pub fn location(&self) -> Option<Location> {
         self.0.site.as_ref().map(|site| site.location)
     }

@@ -19,25 +19,39 @@ entity_impl!(SiteId, "site");
 
 /// A traced kernel, ready to be compiled. It displays as IR text.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Kernel {
     /// The name of the Rust function.
+    #[doc(hidden)]
     pub name: String,
+    #[doc(hidden)]
     pub site: SiteId,
+    #[doc(hidden)]
     pub params: Vec<Param>,
     /// Numbers that the host may read, by name.
+    #[doc(hidden)]
     pub constants: BTreeMap<String, i64>,
     /// The CTAs of a cluster along each axis of the grid, which it regroups.
+    #[doc(hidden)]
     pub cluster: [usize; 3],
     /// Whether ranks `2i` and `2i + 1` work as a pair, led by the even one.
+    #[doc(hidden)]
     pub paired: bool,
     /// How long a thread may sleep in one attempt to pass an mbarrier, if not as the hardware likes.
+    #[doc(hidden)]
     pub suspend_ns: Option<u32>,
+    #[doc(hidden)]
     pub buffers: PrimaryMap<BufferId, Buffer>,
+    #[doc(hidden)]
     pub aliases: Vec<Alias>,
+    #[doc(hidden)]
     pub barriers: PrimaryMap<BarriersId, Barriers>,
+    #[doc(hidden)]
     pub types: PrimaryMap<Value, Type>,
+    #[doc(hidden)]
     pub sites: PrimaryMap<SiteId, Site>,
     /// Scalar code, then one [`Op::Tasks`].
+    #[doc(hidden)]
     pub body: Block,
 }
 
@@ -85,6 +99,7 @@ pub struct Task {
     pub site: SiteId,
 }
 
+#[doc(hidden)]
 impl Kernel {
     pub fn tasks(&self) -> &[Task] {
         match self.body.insts.last().map(|inst| &inst.op) {

@@ -5,8 +5,8 @@
 //! tiles are spread over its threads. Buffers and barriers are declared once for the kernel, so an
 //! operation always names its storage statically; only the stage is a run-time value.
 //!
-//! This crate is the joint between `tlx` and `tlx-codegen`. Users need only [`Kernel`] and
-//! [`Error`], as opaque values; the rest may change in any release.
+//! This crate is the joint between `tlx` and `tlx-codegen`. Users need only what `tlx`
+//! exports of it; the rest is hidden, and may change in any release.
 
 mod builder;
 mod copy;
@@ -21,16 +21,23 @@ mod types;
 mod typing;
 mod verify;
 
-pub use builder::Builder;
-pub use copy::{CopyOp, DescriptorSlot, Eviction};
-pub use derivative::{Slope, StatedSlopes};
-pub use error::{Error, Location, Site};
-pub use kernel::{Block, Inst, Kernel, Param, SiteId, Task, Value};
-pub use op::{Access, Binary, Compare, Constant, DotOperand, Fence, Op, Reduction, Unary};
-pub use options::{CacheLevel, Digit, InlinePtx, MemoryOrder, MemoryScope, Redux, Update};
-pub use storage::{
-    Alias, Barrier, BarrierKind, Barriers, BarriersId, Buffer, BufferId, Overlap, Placement, Space,
-    View,
+pub use error::Error;
+pub use kernel::Kernel;
+pub use options::{CacheLevel, MemoryOrder, MemoryScope, Redux};
+pub use types::Shape;
+#[doc(hidden)]
+pub use {
+    builder::Builder,
+    copy::{CopyOp, DescriptorSlot, Eviction},
+    derivative::{Slope, StatedSlopes},
+    error::{Location, Site},
+    kernel::{Block, Inst, Param, SiteId, Task, Value},
+    op::{Access, Binary, Compare, Constant, DotOperand, Fence, Op, Reduction, Unary},
+    options::{Digit, InlinePtx, Update},
+    storage::{
+        Alias, Barrier, BarrierKind, Barriers, BarriersId, Buffer, BufferId, Overlap, Placement,
+        Space, View,
+    },
+    types::{Dtype, MAX_RANK, Type},
+    verify::verify,
 };
-pub use types::{Dtype, MAX_RANK, Shape, Type};
-pub use verify::verify;

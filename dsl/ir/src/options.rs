@@ -59,6 +59,7 @@ pub enum Update {
 
 /// What an atomic operation orders, as in C++ and PTX. TLX's `sem`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum MemoryOrder {
     /// Nothing but itself.
     Relaxed,
@@ -72,6 +73,7 @@ pub enum MemoryOrder {
 
 /// The threads among which an operation is atomic. TLX's `scope`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum MemoryScope {
     /// Those of this CTA.
     Cta,
@@ -85,6 +87,7 @@ pub enum MemoryScope {
 
 /// How near `prefetch` brings data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum CacheLevel {
     /// The multiprocessor's own cache, and L2.
     L1,

@@ -112,6 +112,7 @@ impl Shape {
     }
 
     /// The coordinates of the first element of this shape.
+    #[doc(hidden)]
     pub fn origin(self) -> Self {
         Self { axes: [0; MAX_RANK], rank: self.rank }
     }
@@ -125,23 +126,27 @@ impl Shape {
         self
     }
 
+    #[doc(hidden)]
     pub fn reversed(mut self) -> Self {
         self.reverse();
         self
     }
 
     /// The shape whose axis `i` is axis `order[i]` of this one.
+    #[doc(hidden)]
     pub fn permuted(self, mut order: Shape) -> Self {
         order.iter_mut().for_each(|axis| *axis = self[*axis]);
         order
     }
 
     /// The product of the extents inside `axis`: its stride in row-major order.
+    #[doc(hidden)]
     pub fn stride(self, axis: usize) -> usize {
         self[axis + 1..].iter().product()
     }
 
     /// The sum of two coordinates.
+    #[doc(hidden)]
     pub fn plus(mut self, other: Shape) -> Self {
         self.iter_mut().zip(other.iter()).for_each(|(a, b)| *a += b);
         self

@@ -29,6 +29,7 @@ pub(crate) fn check_shape(shape: Shape) -> Result<Shape, Error> {
     Ok(shape)
 }
 
+#[doc(hidden)]
 impl Kernel {
     /// The types of the results of `op`, or why it is wrong.
     pub fn result_types(&self, op: &Op) -> Result<Vec<Type>, Error> {

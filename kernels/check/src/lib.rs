@@ -17,7 +17,7 @@ use tlx_runtime::{Arch, Device, Dtype};
 /// and all gradients with those of `model` in float64.
 ///
 /// Each type and head dim that the variant was built for gets two problems, with 2 query heads to a
-/// key head. One is a dense sequence of 70 queries and 150 keys. The other is causal and jagged, with
+/// key head. One is a causal, dense sequence of 70 queries and 150 keys. The other is jagged, with
 /// sequences of 270 and 30 queries, and of 270 and 20 keys.
 ///
 /// # Panics
@@ -47,8 +47,8 @@ pub fn check_on(devices: &[Device], variant: &Variant, model: Model) {
         {
             let is_jagged = layout.q_offsets.is_some();
             let problem = Problem::random_in(layout, sizes, precision).with_dout().with_dlse();
-            let problem = Problem { causal: is_jagged, model: Some(model.clone()), ..problem };
-            let run = Run { variant: Some(variant), deterministic: is_jagged, ..Run::default() };
+            let problem = Problem { causal: !is_jagged, model: Some(model.clone()), ..problem };
+            let run = Run { variant: Some(variant), deterministic: !is_jagged, ..Run::default() };
             let expected = Expected::new(&problem);
             devices.iter().for_each(|device| _ = run.check_against(device, &problem, &expected));
         }

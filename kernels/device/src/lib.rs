@@ -1,9 +1,11 @@
 //! Attention kernels written in tlx.
 //!
-//! One object stands for each concern, and both passes and both targets share it: the [`Problem`]
-//! with its sequences, the [`Variant`] that masks and weighs the scores, the [`Schedule`] of
-//! tiles, and the online [`Softmax`]. Only the pipelines in [`forward`] and [`backward`] are
-//! written for a target.
+//! Implement [`Variant`], and give it to [`kernels`] in a build script.
+//!
+//! One object stands for each concern, and both passes and both targets share it: the problem with its
+//! sequences, the variant that masks and weighs the scores, the schedule of tiles, and the online
+//! [`Softmax`]. Only the pipelines are written for a target. They and their configurations are hidden,
+//! as they change whenever they are tuned.
 //!
 //! Every tensor is seen as `[batch, heads, rows, head_dim]`, where a jagged one has a batch of 1
 //! and all tokens as its rows. The pipelines take ragged tensor maps, with which TMA clips each
@@ -12,10 +14,14 @@
 #![warn(missing_docs)]
 
 mod audit;
+#[doc(hidden)]
 pub mod backward;
+#[doc(hidden)]
 pub mod block;
 mod family;
+#[doc(hidden)]
 pub mod forward;
+#[doc(hidden)]
 pub mod low_precision;
 mod mask;
 mod polynomial;
@@ -25,6 +31,7 @@ mod resident;
 mod rules;
 mod schedule;
 mod softmax;
+#[doc(hidden)]
 pub mod sparse;
 mod table;
 mod tiles;
@@ -34,8 +41,11 @@ mod work;
 
 pub use family::{Member, kernels};
 pub use position::{Area, At, Pass, Sequence, Strip, Visit};
-pub use problem::Problem;
-pub use schedule::Schedule;
+use problem::Problem;
+use schedule::Schedule;
 pub use softmax::Softmax;
 pub use table::{Learned, Table};
 pub use variant::{Plain, Variant};
+
+/// The version of the launch contract between these kernels and the host.
+const CONTRACT: usize = 1;

@@ -47,6 +47,7 @@ pub(crate) struct Tiles<V> {
 pub(crate) struct Reader {
     problem: Problem,
     mailbox: Consumer<Buffers<i32>>,
+    is_follower: bool,
 }
 
 /// The tiles that a task has yet to do.
@@ -59,6 +60,7 @@ pub(crate) struct Remaining {
 #[tlx::device]
 impl<V: Variant> Tiles<V> {
     pub fn new(problem: Problem, variant: V, schedule: Schedule, tiling: Tiling) -> Self {
+        export_constant("contract", crate::CONTRACT);
         export_constant("head_dim", tiling.head_dim);
         export_constant("tile_rows", tiling.rows);
         export_constant("block_rows", tiling.block);
@@ -116,13 +118,19 @@ impl<V: Variant> Tiles<V> {
     }
 
     pub fn reader(self) -> Reader {
-        Reader { problem: self.problem, mailbox: self.mailbox.consumer() }
+        Reader { problem: self.problem, mailbox: self.mailbox.consumer(), is_follower: false }
     }
 
     /// Each tile in turn. This takes the task's reader.
     pub fn each(self) -> DeviceIter<Remaining> {
-        let mut reader = self.reader();
-        Remaining { work: reader.next(), reader }.each()
+        self.reader().each()
+    }
+
+    /// The same for a task that is none of the `readers`, and neither waits nor releases. Before each
+    /// message, it must have heard from a reader that has it; and some reader must hear from this task
+    /// before releasing it.
+    pub fn follow(self) -> DeviceIter<Remaining> {
+        Reader { is_follower: true, ..self.reader() }.each()
     }
 
     /// The mask of `rows` rows of a tile, from `offset` on.
@@ -168,7 +176,16 @@ impl<V: Variant> Tiles<V> {
 impl Reader {
     /// The next tile, and at last [`Work::end`].
     pub fn next(&mut self) -> Work {
-        Work::receive(self.mailbox.wait(), self.problem)
+        let slot = if self.is_follower { self.mailbox.claim() } else { self.mailbox.wait() };
+        let work = Work::receive(*slot, self.problem);
+        if !self.is_follower {
+            slot.release();
+        }
+        work
+    }
+
+    fn each(mut self) -> DeviceIter<Remaining> {
+        Remaining { work: self.next(), reader: self }.each()
     }
 }
 

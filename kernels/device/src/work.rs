@@ -90,11 +90,10 @@ impl Work {
     }
 
     /// Fields that the task never uses are not read.
-    pub fn receive(slot: FullSlot<Buffers<i32>>, problem: Problem) -> Self {
+    pub fn receive(slot: Smem<i32>, problem: Problem) -> Self {
         let mut work = Self::end(problem);
         let numbered = work.fields().into_iter().enumerate();
         numbered.for_each(|(at, field)| *field = local_load(slot.slice([at], [1])).item());
-        slot.release();
         work
     }
 

@@ -1,5 +1,7 @@
 //! Attention on the Python half's tensors.
 
+use std::sync::{Mutex, PoisonError};
+
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use tlx_kernels::{Alignment, Attention, Gradients, Scheduler};
@@ -14,7 +16,29 @@ use crate::variant::Scores;
 
 /// An order for the forward pass's tiles.
 #[pyclass(frozen, module = "tlx_kernels._native")]
-pub struct Plan(tlx_kernels::Plan);
+pub struct Plan {
+    tiles: tlx_kernels::Plan,
+    /// The stream that frees it, and then each other one that has used it.
+    streams: Mutex<Vec<(usize, tlx_runtime::Device)>>,
+}
+
+impl Plan {
+    fn used_on(&self, stream: usize, device: &tlx_runtime::Device) -> &tlx_kernels::Plan {
+        let mut streams = self.streams.lock().unwrap_or_else(PoisonError::into_inner);
+        if streams.iter().all(|(known, _)| *known != stream) {
+            streams.push((stream, device.clone()));
+        }
+        &self.tiles
+    }
+}
+
+impl Drop for Plan {
+    fn drop(&mut self) {
+        let streams = self.streams.get_mut().unwrap_or_else(PoisonError::into_inner);
+        // A stream that has failed runs nothing more.
+        streams.iter().skip(1).for_each(|(_, device)| _ = device.synchronize());
+    }
+}
 
 /// `_passes.Options`: the scale, causal, the window's bounds, top-left, a shared query, deterministic
 /// and the margin.
@@ -109,7 +133,7 @@ impl Call {
             attention = attention.backward_ctas(ctas);
         }
         if let Some(plan) = plan {
-            attention = attention.plan(&plan.get().0);
+            attention = attention.plan(plan.get().used_on(self.1, device));
         }
         if let Some(kernel) = forward {
             // SAFETY: whoever loads a kernel vouches for it; `load` says so.
@@ -214,5 +238,8 @@ pub fn attention_plan(
     k_offsets: Option<Vec<i32>>,
 ) -> PyResult<Plan> {
     let (queries, keys) = (q_offsets.as_deref(), k_offsets.as_deref());
-    call.with(|device, attention| Ok(attention.make_plan(device, queries, keys))).map(Plan)
+    call.with(|device, attention| {
+        let streams = Mutex::new(vec![(call.1, device.clone())]);
+        Ok(attention.make_plan(device, queries, keys).map(|tiles| Plan { tiles, streams }))
+    })
 }

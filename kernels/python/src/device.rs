@@ -56,8 +56,8 @@ impl Device {
 
 impl Device {
     pub fn on_stream(&self, stream: usize) -> tlx_runtime::Device {
-        // SAFETY: the Python half passes PyTorch's current stream of this GPU, which belongs to the
-        // primary context and is never destroyed: PyTorch keeps its streams in a pool.
+        // SAFETY: the Python half passes PyTorch's current stream of this GPU, whose own streams
+        // belong to the primary context and are never destroyed. The manual rules out any others.
         unsafe { self.0.on_stream(ptr::with_exposed_provenance_mut(stream)) }
     }
 }

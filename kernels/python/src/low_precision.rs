@@ -46,9 +46,10 @@ fn mx_scales<'a>(device: &Card, name: &str, raw: &'a RawMxScales) -> Result<MxSc
     }
 }
 
-/// What both quantisers take: the device and stream, the tensor, its offsets and its bytes to be.
+/// What both quantisers take: the device and stream, the tensor, its offsets, its bytes to be and
+/// the margin.
 #[derive(FromPyObject)]
-pub struct Rounding(Py<Device>, usize, RawTensor, Option<RawTensor>, RawTensor);
+pub struct Rounding(Py<Device>, usize, RawTensor, Option<RawTensor>, RawTensor, u32);
 
 impl Rounding {
     /// Runs `quantise` without the interpreter's lock.
@@ -57,10 +58,10 @@ impl Rounding {
         py: Python,
         quantise: impl Send + FnOnce(&Card, Quantiser, tlx_runtime::Tensor) -> Result<()>,
     ) -> PyResult<()> {
-        let Self(device, stream, x, offsets, data) = self;
+        let Self(device, stream, x, offsets, data, margin) = self;
         let device = device.get().on_stream(*stream);
         let outcome = py.detach(|| {
-            let mut quantiser = Quantiser::new(view(&device, "x", x)?);
+            let mut quantiser = Quantiser::new(view(&device, "x", x)?).sm_margin(*margin);
             if let Some(offsets) = offsets {
                 quantiser = quantiser.offsets(view(&device, "offsets", offsets)?);
             }

@@ -147,7 +147,7 @@ def test_the_quantiser_rounds_every_code_and_tie_as_torch_does(device: str) -> N
         )
 
 
-@pytest.mark.parametrize("rise", [-3.9, 2.7, 3.9])
+@pytest.mark.parametrize("rise", [-3.9, 2.7, 3.7, 3.9])
 def test_weights_do_not_saturate_while_the_maximum_lags(
     kernel: tuple[Attend, str], rise: float
 ) -> None:

@@ -8,6 +8,7 @@ import torch
 from conftest import needs_gpu
 from helpers import assert_equal, int32, randn, with_gradients
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import checkpoint
 
 import tlx_kernels as tlx
@@ -108,9 +109,21 @@ def test_activation_checkpoints(any_device: str) -> None:
 
 def test_a_second_derivative_is_refused(any_device: str) -> None:
     q, k, v = three(any_device)
-    [dq] = torch.autograd.grad(dense(q, k, v).square().sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        dq.sum().backward()
+    for loss in (dense(q, k, v).square().sum(), dense(q, k, v).sum()):
+        [dq] = torch.autograd.grad(loss, q, create_graph=True)
+        with pytest.raises(RuntimeError, match="no autograd formula"):
+            dq.square().sum().backward()
+
+
+def test_a_gradient_that_has_no_memory(any_device: str) -> None:
+    q, k, v = three(any_device)
+    dense(q, k, v).sgn().sum().backward()
+    assert not any(x.grad.any() for x in (q, k, v))
+
+
+def test_tracing_before_dispatch_sees_the_operator(any_device: str) -> None:
+    graph = make_fx(lambda q, k, v: dense(q, k, v), pre_dispatch=True)(*three(any_device))
+    assert "tlx_kernels.attention" in graph.code
 
 
 def test_threads_on_streams_of_their_own(any_device: str) -> None:

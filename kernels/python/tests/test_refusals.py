@@ -161,10 +161,28 @@ def test_a_view_of_freed_storage(bytes_left: int) -> None:
         flash_attn_func(q, kv, kv)
 
 
-def test_a_forward_mode_tangent() -> None:
+@pytest.mark.parametrize(
+    "attend",
+    [
+        flash_attn_func,
+        tlx_kernels.fp8_attention,
+        tlx_kernels.mxfp8_attention,
+        lambda *qkv: tlx_kernels.two_stage_attention(*qkv, 0.5),
+        lambda *qkv: tlx_kernels.block_attention(*(x[0] for x in qkv), torch.tensor([0, 3]).int()),
+    ],
+)
+def test_a_forward_mode_tangent(attend) -> None:
     x = rows(1, 3, 4, 128)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="`k`"):
-        flash_attn_func(x, torch.autograd.forward_ad.make_dual(x, x), x)
+        attend(x, torch.autograd.forward_ad.make_dual(x, x), x)
+
+
+@pytest.mark.usefixtures("simulator")
+def test_the_checking_mode_finds_a_sequence_beyond_its_blocks() -> None:
+    x, offsets = rows(300, 1, 64), torch.tensor([0, 300], dtype=torch.int32)
+    lengths = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
+    with tlx_kernels.tuning(check_offsets=True), pytest.raises(ValueError, match="cover 128 rows"):
+        tlx_kernels.two_stage_attention(x, x, x, 1.0, **lengths, max_seqlen_q=128, max_seqlen_k=300)
 
 
 @pytest.mark.usefixtures("simulator")

@@ -1,6 +1,10 @@
 """flash-attn's options on the scores, and the variant of the manual's how-to."""
 
+import copy
 import os
+import pickle
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -84,10 +88,18 @@ def test_options_compile(any_device: str) -> None:
 
 @pytest.fixture(scope="module")
 def decay() -> tlx.Variant:
-    folder = os.environ.get("TLX_HOW_TO") or Path(__file__).parents[3] / "target/how-to/kernels"
-    if "TLX_HOW_TO" not in os.environ and not Path(folder).is_dir():
-        pytest.skip("needs `make how-to`, or its bundles in the folder TLX_HOW_TO")
+    if not (folder := os.environ.get("TLX_HOW_TO")):
+        pytest.skip("needs the how-to's bundles in TLX_HOW_TO, which `make test-python` sets")
     return tlx.load_variant(folder, "decay")
+
+
+def test_a_variant_is_pickled_by_its_folder(decay: tlx.Variant) -> None:
+    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer))"
+    child = subprocess.run(
+        [sys.executable, "-c", code], input=pickle.dumps(decay), stdout=subprocess.PIPE
+    )
+    assert child.stdout == b"<variant decay(rates)>\n"
+    assert copy.deepcopy(decay) is decay
 
 
 def plain_decay(q: Tensor, k: Tensor, v: Tensor, rates: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from . import _native, _tuning
 from ._call import autocast, expect_tensor, reword
 from ._device import locate
 from ._errors import about
-from ._operators import Context
+from ._operators import Context, refuse_tangents
 from ._passes import FUNCTION, copyable, unpack
 
 _CALL = (
@@ -100,6 +100,7 @@ def _call(
     try:
         _check(named, offsets, sinu_pos, options)
         inputs = [autocast(tensor) for tensor in named.values()]
+        refuse_tangents(inputs)
         table = None if sinu_pos is None else autocast(sinu_pos)
         out: Tensor = _attention(inputs, offsets, table, *options)
         return out

@@ -14,7 +14,7 @@ StrPath = str | os.PathLike[str]
 
 
 class Kernel:
-    """A kernel that `load` has read. Call it to launch it.
+    """A kernel that `load` has read. Call it to launch it. Its constructor is private.
 
     Attributes:
         name: The kernel's name.

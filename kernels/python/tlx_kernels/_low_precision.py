@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from . import _native, _passes, _tuning
 from ._attention import Result, Window, window_bounds
 from ._call import expect_tensor, reword
 from ._errors import about
-from ._operators import Context
+from ._operators import Context, refuse_tangents
 from ._passes import FUNCTION, Options, copyable
 from ._quantise import FP8_TYPES, to_fp8, to_mxfp8
 
@@ -174,6 +173,7 @@ def _check(
     for name, offsets in zip(("q_offsets", "k_offsets"), settings, strict=False):
         if offsets is not None:
             expect_tensor(name, offsets)
+    refuse_tangents(inputs)
     if settings[-1] < 0:
         raise ValueError(about(FUNCTION, "sm_margin", f"{settings[-1]} is negative"))
 
@@ -190,7 +190,7 @@ def _quantise(
     """Quantises the input `name`, or `dout`, over its own side's offsets."""
     side = "k" if name in ("k", "v") else "q"
     try:
-        return list(operator(x, settings["qk".index(side)], *options))
+        return list(operator(x, settings["qk".index(side)], *options, settings[-1]))
     except ValueError as error:
         reword(error, FUNCTION, {"x": name, "offsets": f"{side}_offsets"})
         raise
@@ -259,7 +259,6 @@ class _Mxfp8Attention(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Context, dout: Tensor, dlse: Tensor) -> tuple[object, ...]:
         out, lse, q_offsets, k_offsets, *quantised = ctx.saved_tensors
         settings = (q_offsets, k_offsets, *ctx.options)

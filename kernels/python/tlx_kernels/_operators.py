@@ -5,9 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
-from torch.autograd.function import once_differentiable
 from torch.compiler import is_compiling
 
 from . import _passes, _tuning
@@ -100,11 +104,16 @@ class _EagerAttention(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Context, dout: Tensor | None, dlse: Tensor | None) -> tuple[object, ...]:
         out, lse, *saved = ctx.saved_tensors
         _, options, tuning = ctx.settings
-        gradients = _passes.backward(saved[3:], saved[:3], options, tuning, (out, lse), dout, dlse)
+        lengths, inputs = saved[:3], saved[3:]
+        given = [it for it in (out, dout, dlse) if it is not None]
+        if is_eager(given) and not torch.is_grad_enabled():
+            gradients = _passes.backward(inputs, lengths, options, tuning, (out, lse), dout, dlse)
+        else:
+            # The operator can be traced, and refuses a second derivative.
+            gradients = attention_backward(dout, dlse, out, lse, inputs, *lengths, *options)
         return None, *gradients
 
 
@@ -137,7 +146,7 @@ def attend_eagerly(
 
 def refuse_tangents(inputs: Sequence[Tensor]) -> None:
     if forward_ad._current_level >= 0:
-        for name, tensor in zip("qkv", _passes.unpack(inputs), strict=True):
+        for name, tensor in zip("qkv", inputs, strict=False):
             if _unpack_dual(tensor).tangent is not None:
                 reason = "there is no forward-mode derivative"
                 raise NotImplementedError(about(_passes.FUNCTION, name, reason))
@@ -155,5 +164,6 @@ def is_eager(inputs: Sequence[Tensor]) -> bool:
         or forward_ad._current_level >= 0
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
+        or _is_torch_function_mode_enabled()
         or _is_tracing()
     )

@@ -99,7 +99,7 @@ def backward(
     call = describe_call(q, k, v, lengths, options, tuning, scores)
     out, lse = outputs
     dout = torch.zeros_like(out) if dout is None else copyable(dout)
-    dlse = None if dlse is None else dlse.contiguous()
+    dlse = None if dlse is None or dlse._is_zerotensor() else dlse.resolve_neg().contiguous()
     gradients = [tensor.new_empty(*tensor.shape) for tensor in inputs]
     tables = {} if scores is None else {name: scores.tensors[name] for name in scores.learned}
     learned = {name: torch.empty_like(table) for name, table in tables.items()}
@@ -127,6 +127,9 @@ def scratch(like: Tensor, size: int) -> Tensor:
 
 def copyable(tensor: Tensor) -> Tensor:
     """Autograd chooses the layout of a gradient, so we copy one that TMA cannot read."""
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    tensor = tensor.resolve_neg()
     *outer, inner = tensor.stride()
     fits = inner == 1 and tensor.data_ptr() % 16 == 0 and all(step % 8 == 0 for step in outer)
     return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)

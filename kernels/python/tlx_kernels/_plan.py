@@ -23,8 +23,8 @@ def make_plan(
     """Sorts the forward pass's tiles by cost, for `tuning(plan=...)`. It waits for the GPU.
 
     The plan serves every call with these shapes and query offsets, such as each layer of a model.
-    With other offsets a call may leave rows unwritten, which `check_offsets` reports. Its memory is
-    freed on the stream that is current now.
+    With other offsets a call may leave rows unwritten, which `check_offsets` reports. Keep it for
+    as long as a CUDA graph that uses it. Dropping it waits for any other stream that has used it.
 
     Args:
         q: The queries of such a call. Only their type, shape and device count.

@@ -99,37 +99,43 @@ def _blocks(x: Tensor, offsets: Tensor | None) -> tuple[int, ...]:
     return 1, heads, rows // _BLOCK_ROWS + offsets.numel() + 1
 
 
-def _describe_call(x: Tensor, offsets: Tensor | None, data: Tensor) -> tuple[object, ...]:
-    return *locate(FUNCTION, "x", x.device), x, offsets, data
+def _describe_call(
+    x: Tensor, offsets: Tensor | None, data: Tensor, sm_margin: int
+) -> tuple[object, ...]:
+    return *locate(FUNCTION, "x", x.device), x, offsets, data, sm_margin
 
 
 def _new_fp8(
-    x: Tensor, offsets: Tensor | None, dtype: torch.dtype, seed: int | None
+    x: Tensor, offsets: Tensor | None, dtype: torch.dtype, seed: int | None, sm_margin: int = 0
 ) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=dtype), x.new_empty(_blocks(x, offsets), dtype=torch.float32)
 
 
 @torch.library.custom_op("tlx_kernels::quantise_fp8", mutates_args=())
 def to_fp8(
-    x: Tensor, offsets: Tensor | None, dtype: torch.dtype, seed: int | None
+    x: Tensor, offsets: Tensor | None, dtype: torch.dtype, seed: int | None, sm_margin: int = 0
 ) -> tuple[Tensor, Tensor]:
     data, scales = _new_fp8(x, offsets, dtype, seed)
-    _native.quantise_fp8(_describe_call(x, offsets, data), scales, seed)
+    _native.quantise_fp8(_describe_call(x, offsets, data, sm_margin), scales, seed)
     return data, scales
 
 
-def _new_mxfp8(x: Tensor, offsets: Tensor | None, head_dim: bool, sequence: bool) -> list[Tensor]:
+def _new_mxfp8(
+    x: Tensor, offsets: Tensor | None, head_dim: bool, sequence: bool, sm_margin: int = 0
+) -> list[Tensor]:
     shape = (*_blocks(x, offsets), _PACKED_BYTES)
     scales = [x.new_empty(shape, dtype=torch.float8_e8m0fnu) for _ in range(head_dim + sequence)]
     return [x.new_empty(x.shape, dtype=torch.float8_e4m3fn), *scales]
 
 
 @torch.library.custom_op("tlx_kernels::quantise_mxfp8", mutates_args=())
-def to_mxfp8(x: Tensor, offsets: Tensor | None, head_dim: bool, sequence: bool) -> list[Tensor]:
+def to_mxfp8(
+    x: Tensor, offsets: Tensor | None, head_dim: bool, sequence: bool, sm_margin: int = 0
+) -> list[Tensor]:
     """The data, and the scales along each chosen axis. For both, each 32 by 32 have one scale."""
     data, *scales = _new_mxfp8(x, offsets, head_dim, sequence)
     by_axis = scales[0] if head_dim else None, scales[-1] if sequence else None
-    _native.quantise_mxfp8(_describe_call(x, offsets, data), by_axis)
+    _native.quantise_mxfp8(_describe_call(x, offsets, data, sm_margin), by_axis)
     return [data, *scales]
 
 

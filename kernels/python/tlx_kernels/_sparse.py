@@ -10,6 +10,7 @@ from . import _sparse_operators
 from ._attention import FLASH_NAMES, Result, Window, _options
 from ._call import _check, autocast, expect_tensor, reword
 from ._errors import about
+from ._operators import refuse_tangents
 from ._passes import FUNCTION, Lengths, Options
 
 BLOCK = 128
@@ -149,6 +150,7 @@ def _inputs(inputs: Sequence[Tensor], lengths: Lengths, options: Options) -> lis
             outer = "batch, length" if offsets is None else "tokens"
             reason = f"expected [{outer}, heads, head_dim], found shape {list(tensor.shape)}"
             raise ValueError(about(FUNCTION, name, reason))
+    refuse_tangents(inputs)
     return [autocast(tensor) for tensor in inputs]
 
 

@@ -1,5 +1,6 @@
 """A variant from someone's own crate, as a differentiable function."""
 
+import inspect
 import os
 
 import torch
@@ -38,15 +39,20 @@ _NAMES = {name: FLASH_NAMES[name] for name in ("scale", "q_offsets", "k_offsets"
 class Variant:
     """A variant that `load_variant` has read. Call it as you would `flash_attn_func`.
 
+    Its constructor is private.
+
     Attributes:
         name: The name that it was built under.
         fields: The names of its own arguments.
     """
 
     def __init__(self, folder: StrPath, name: str) -> None:
-        native = _native.Variant(name, os.fspath(folder))
+        self._folder = os.path.abspath(folder)
+        native = _native.Variant(name, self._folder)
         fields = native.fields()
         self.name, self.fields = name, tuple(field for field, *_ in fields)
+        for field in set(self.fields) & set(inspect.signature(self).parameters) - {"arguments"}:
+            raise ValueError(about(name, field, "every call has this keyword; rename the field"))
         self._dtypes = {it: _DTYPES[dtype] for it, dtype, is_tensor, _ in fields if is_tensor}
         self._learned = tuple(field for field, *_, is_learned in fields if is_learned)
         self._index = len(_scores.variants)
@@ -95,6 +101,13 @@ class Variant:
         attend = _scores.gather(self._index, tensors, scalars).attend
         outputs = call(self.name, _NAMES, (q, k, v), lengths, options, attend)
         return outputs if return_lse else outputs[0]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another process reads the kernels anew, from the same folder."""
+        return load_variant, (self._folder, self.name)
+
+    def __deepcopy__(self, memo: object) -> "Variant":
+        return self
 
     def __repr__(self) -> str:
         return f"<variant {self.name}({', '.join(self.fields)})>"

@@ -104,8 +104,14 @@ def main() -> int:
     if not arguments.simulate and not torch.cuda.is_available():
         parser.error("torch sees no GPU; `--simulate sm_100a` needs none")
     _PROCESSES.set_forkserver_preload(["tlx_kernels._checks"])
-    with _card(arguments.simulate) as (device, shipped):
-        passes = [name for name in shipped if name.split("_")[1] not in _COVERED]
+    device = torch.device("cpu") if arguments.simulate else torch.device("cuda", 0)
+    # This process leaves the GPU unopened, since that may admit only one at a time.
+    arch = arguments.simulate or "sm_{}{}a".format(*torch.cuda.get_device_capability(device))
+    try:
+        with _card(arch) as (_, shipped):
+            passes = [name for name in shipped if name.split("_")[1] not in _COVERED]
+    except ValueError as error:
+        parser.error(str(error))
     if not (names := [name for name in passes if fnmatch(name, arguments.pattern)]):
         parser.error(f"no shipped kernel matches {arguments.pattern}")
     with ThreadPoolExecutor(max(arguments.jobs, 1)) as pool:

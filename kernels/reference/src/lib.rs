@@ -12,13 +12,18 @@ mod variant;
 use std::f64::consts::TAU;
 
 use half::{bf16, f16};
+#[doc(hidden)]
 pub use judge::{Expected, RowVerdict};
+#[doc(hidden)]
 pub use problem::{Attention, Layout, Sizes};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-pub use variant::{Argument, At, Model};
+#[doc(hidden)]
+pub use variant::Argument;
+pub use variant::{At, Model};
 
 /// The element type that a kernel works in.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Precision {
@@ -69,6 +74,7 @@ impl Precision {
 }
 
 /// The largest errors against float64 over some elements. A NaN counts as an infinite error.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Verdict {
     /// The kernel's.
@@ -96,6 +102,7 @@ impl Verdict {
 }
 
 /// `a * transpose(b)`, for row-major matrices of `k` columns.
+#[doc(hidden)]
 pub fn gemm(a: &[f64], b: &[f64], k: usize) -> Vec<f64> {
     a.chunks(k).flat_map(|row| b.chunks(k).map(|column| dot(row, column))).collect()
 }

@@ -20,6 +20,7 @@ pub struct Model {
     pub(crate) dropout: Option<OfPlace>,
     pub(crate) score_error: f64,
     /// The variant's own arguments.
+    #[doc(hidden)]
     pub arguments: Vec<Argument>,
 }
 

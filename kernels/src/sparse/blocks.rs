@@ -92,7 +92,7 @@ impl<'a> Blocks<'a> {
     }
 
     /// The queries and the keys of the longest sequence that has blocks throughout.
-    pub(super) fn covered_rows(&self) -> [usize; 2] {
+    pub(crate) fn covered_rows(&self) -> [usize; 2] {
         let shape = self.shape();
         [0, 1].map(|side| shape[2 + side].saturating_mul(self.size[side]))
     }

@@ -14,7 +14,7 @@ use crate::problem::{MAX_COUNT, Problem, Side};
 use crate::scratch::Parts;
 use crate::selection::{Build, Role, Wanted};
 use crate::shipped::KERNELS;
-use crate::{Attention, Scheduler, Variant, own};
+use crate::{Attention, Scheduler, Variant, offsets, own};
 
 /// The rows of the smallest block.
 const BLOCK: usize = 128;
@@ -75,6 +75,7 @@ impl<'a> Sparse<'a> {
     /// Writes the lists, and gives `pass` the attention that visits them.
     pub fn run(&self, pass: impl FnOnce(Attention) -> Result<()>) -> Result<()> {
         let Self { device, problem, blocks, kernel, .. } = *self;
+        offsets::check_if_asked(device, problem)?;
         let role = if self.is_backward { "backward" } else { "forward" };
         let list = helper(&format!("list_{role}_{}x{}", kernel.tile_rows, self.block_rows()))?;
         let ([slots, heads, width], side) = (self.lists_shape(), self.tiled_side());

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Arch, Dtype, TileBox, log};
 
 /// The version of the file format that [`Bundle::to_bytes`] writes.
-pub const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 1;
 
 const MAGIC: &[u8; 4] = b"TLXB";
 
@@ -29,8 +29,10 @@ pub struct Bundle {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub constants: BTreeMap<String, i64>,
     /// In a debug build, the waits that can time out. See [`ParamKind::Watchdog`].
+    #[doc(hidden)]
     pub wait_sites: Vec<WaitSite>,
     /// The kernel's assertions and prints.
+    #[doc(hidden)]
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub log: Vec<log::Entry>,
     /// The PTX text.

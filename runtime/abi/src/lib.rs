@@ -8,12 +8,14 @@
 mod arch;
 mod bundle;
 mod dtype;
+#[doc(hidden)]
 pub mod log;
 mod tensor_map;
 pub mod timeline;
+#[doc(hidden)]
 pub mod tuning;
 
 pub use arch::{Arch, UnknownArch};
-pub use bundle::{Bundle, BundleError, FORMAT_VERSION, LaunchShape, Param, ParamKind, WaitSite};
+pub use bundle::{Bundle, BundleError, LaunchShape, Param, ParamKind, WaitSite};
 pub use dtype::{Dtype, UnknownDtype};
 pub use tensor_map::{Swizzle, TensorMap, TensorMapError, TileBox};

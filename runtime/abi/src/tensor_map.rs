@@ -125,6 +125,7 @@ impl TensorMap {
     /// rows, so it ends where the run does. The first takes those `R` rows off again, as its stride
     /// makes the address wrap. Moving the map's address back instead would fault: a load that is
     /// clipped still touches that address.
+    #[doc(hidden)]
     pub fn ragged(
         tile_box: &TileBox,
         address: u64,
@@ -162,11 +163,13 @@ impl TensorMap {
     }
 
     /// How far a batch and a row move along the third axis, if the map is ragged.
+    #[doc(hidden)]
     pub fn steps(&self) -> Option<[i32; 2]> {
         self.steps
     }
 
     /// Checks the limits that `cuTensorMapEncodeTiled` puts on a tensor, whatever the box.
+    #[doc(hidden)]
     pub fn validate_tensor(
         dtype: Dtype,
         address: u64,
@@ -198,6 +201,7 @@ impl TensorMap {
     }
 
     /// The bytes from the tensor's first element to its last.
+    #[doc(hidden)]
     pub fn last_element_offset(&self) -> u64 {
         self.last_element_offset
     }

@@ -15,12 +15,15 @@ use serde_json::{Value, json};
 use crate::WaitSite;
 
 /// The room that each warp has. It is a power of two.
+#[doc(hidden)]
 pub const RECORDS: usize = 1 << 14;
 
 /// The size of a record, whose last word is unused.
+#[doc(hidden)]
 pub const RECORD_WORDS: usize = 4;
 
 /// Within a task, the first of each so many warps stands for them all.
+#[doc(hidden)]
 pub const WARPS_IN_ROLE: usize = 4;
 
 const VERSION: u32 = 1;
@@ -85,6 +88,7 @@ impl Timeline {
     }
 
     /// Reads what an instrumented build with these `sites` has recorded.
+    #[doc(hidden)]
     pub fn from_records(kernel: &str, sites: &[WaitSite], words: &[u32]) -> Self {
         let warps =
             || words.chunks(RECORDS * RECORD_WORDS).map(|it| it.as_chunks::<RECORD_WORDS>().0);

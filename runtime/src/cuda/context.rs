@@ -113,7 +113,14 @@ fn start_driver() -> Result<i32> {
     if !unsafe { sys::is_culib_present() } {
         return Err(Error::NoGpu("no GPU, as the NVIDIA driver (libcuda.so.1) is missing".into()));
     }
-    let unusable = |error| Error::NoGpu(format!("no usable GPU: {}", describe(error)));
+    let unusable = |error: DriverError| {
+        Error::NoGpu(match error.0 {
+            sys::CUresult::CUDA_ERROR_STUB_LIBRARY => {
+                "libcuda.so is the toolkit's stub; take `stubs` off LD_LIBRARY_PATH".into()
+            }
+            _ => format!("no usable GPU: {}", describe(error)),
+        })
+    };
     result::init().map_err(unusable)?;
     let mut version = 0;
     // SAFETY: the call writes one integer.

@@ -15,6 +15,9 @@ use crate::arguments::Value;
 use crate::kernel::{Build, Code};
 use crate::{Error, Result};
 
+/// An older driver refuses the cubins of ptxas 13, though that for CUDA 12.9 can compile their PTX.
+const CUBIN_DRIVER: i32 = 13_000;
+
 /// A kernel that one GPU has loaded.
 pub(super) struct Function {
     handle: sys::CUfunction,
@@ -26,7 +29,12 @@ impl Function {
     /// Loads `build` into the current context, which is `gpu`'s.
     fn load(gpu: &Gpu, build: &Build) -> Result<Self> {
         let bundle = &build.bundle;
-        let module = load_module(gpu, &bundle.name, build.code()?)?;
+        let Code { ptx, cubin } = build.code()?;
+        let mut module = load_module(gpu, &bundle.name, &ptx, cubin);
+        if module.is_err() && cubin.is_some() && gpu.driver_version < CUBIN_DRIVER {
+            module = load_module(gpu, &bundle.name, &ptx, None);
+        }
+        let module = module?;
         let refused = |error| Error::load(&bundle.name, describe(error));
         let name = CString::new(&*bundle.name).map_err(|error| Error::load(&bundle.name, error))?;
         // SAFETY: the module is never unloaded.
@@ -45,12 +53,12 @@ impl Function {
     }
 }
 
-fn load_module(gpu: &Gpu, kernel: &str, code: Code) -> Result<sys::CUmodule> {
+fn load_module(gpu: &Gpu, kernel: &str, text: &str, cubin: Option<&[u8]>) -> Result<sys::CUmodule> {
     let ptx;
-    let image: *const c_void = match code.cubin {
+    let image: *const c_void = match cubin {
         Some(cubin) => cubin.as_ptr().cast(),
         None => {
-            ptx = CString::new(&*code.ptx).map_err(|error| Error::load(kernel, error))?;
+            ptx = CString::new(text).map_err(|error| Error::load(kernel, error))?;
             ptx.as_ptr().cast()
         }
     };
@@ -67,7 +75,9 @@ fn load_module(gpu: &Gpu, kernel: &str, code: Code) -> Result<sys::CUmodule> {
     status.result().map(|()| module).map_err(|error| {
         let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
         let (reason, driver) = (describe(error), release(gpu.driver_version));
-        Error::load(kernel, format!("{reason}, with a driver for CUDA {driver}\n{log}").trim_end())
+        let advice = if gpu.driver_version < CUBIN_DRIVER { "; upgrade to driver 580" } else { "" };
+        let reason = format!("{reason}, with a driver for CUDA {driver}{advice}\n{log}");
+        Error::load(kernel, reason.trim_end())
     })
 }
 

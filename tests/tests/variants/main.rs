@@ -5,6 +5,8 @@ mod built_in;
 mod device;
 mod models;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use tlx_check::{Model, Run, check_on};
 use tlx_kernels::Variant;
 use tlx_reference::{Attention as Problem, Layout, Precision, Sizes};
@@ -76,17 +78,16 @@ fn sinks_serve_rows_without_keys(target: Target) {
 
 #[test]
 fn the_simulator_catches_a_wrong_statement_about_blocks() {
-    let (variant, device) = (variant("faulty"), Target::Simulated(Arch::Sm90a).device());
-    let run = |fault: i32| {
+    let (variant, devices) = (variant("faulty"), [Target::Simulated(Arch::Sm90a).device()]);
+    let check = |fault: i32| {
         let model = Model::mask(|at| at.key <= at.query + 1).scalar("fault", fault);
-        let problem = problem(Layout::default(), Precision::Bf16, [193, 193, 8], model);
-        Run { variant: Some(&variant), ..Run::default() }.try_results(&device, &problem)
+        catch_unwind(AssertUnwindSafe(|| check_on(&devices, &variant, model)))
     };
-    assert!(run(0).is_ok());
+    assert!(check(0).is_ok());
     for (fault, method) in
         [(1, "`keys` leaves out"), (2, "`queries` leaves out"), (3, "`all_visible`")]
     {
-        let message = run(fault).err().expect("the fault is caught").to_string();
+        let message = check(fault).expect_err("the fault is caught").downcast::<String>().unwrap();
         assert!(message.contains(method), "{message}");
     }
 }

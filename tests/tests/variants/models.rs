@@ -30,15 +30,20 @@ pub fn soft_cap() -> Model {
     Model::softmax(|score, _| capped(score, 1.5)).scalar("cap", 1.5).score_error(1.5 * TANH_ERROR)
 }
 
-/// One head's bias serves the whole batch, and hides some keys.
+/// One head's bias serves the whole batch, and hides some keys in each way that users have.
 pub fn bias() -> Model {
     let shape = [1, 2, 270, 270];
-    let hide = |value| if value < -1.0 { f64::NEG_INFINITY } else { value };
-    Model::softmax(|score, at| score + at.get("bias", [0, at.head, at.query, at.key])).table(
-        "bias",
-        &shape,
-        random(7, shape.iter().product()).into_iter().map(hide),
-    )
+    let masks = [f64::NEG_INFINITY, -1e9, -1e10, -1e30, f32::MIN.into()];
+    let hide = |(index, value): (usize, f64)| {
+        let (query, key) = (index / 270 % 270, index % 270);
+        if value < -1.0 || query == 3 || key >= 240 { masks[query % masks.len()] } else { value }
+    };
+    let biased = |score: f64, at: &At| match at.get("bias", [0, at.head, at.query, at.key]) {
+        ..-131_072.0 => f64::NEG_INFINITY,
+        bias => score + bias,
+    };
+    let values = random(7, shape.iter().product()).into_iter().enumerate();
+    Model::softmax(biased).table("bias", &shape, values.map(hide))
 }
 
 pub fn sinks() -> Model {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::mem;
 
-use tlx_ir::{BufferId, CopyOp, Fence, Kernel, Op, Space, View};
+use tlx_ir::{Block, BufferId, CopyOp, Fence, Inst, Kernel, Op, Space, View};
 
 use super::effect;
 
@@ -61,6 +61,25 @@ pub(super) fn add_fences(kernel: &mut Kernel) {
         }
         block.insts.extend(owed.map(fence));
     });
+    kernel.body.for_each_block_mut(&mut drop_covered_fences);
+}
+
+/// A branch needs no fence at its end if only accesses lie between that and the next fence.
+fn drop_covered_fences(block: &mut Block) {
+    let is_fence = |op: &Op| matches!(op, Op::Fence(Fence::AsyncShared));
+    let is_quiet =
+        |op: &Op| op.is_pure() || matches!(op, Op::LocalStore(..) | Op::LocalScatter { .. });
+    let mut is_covered = false;
+    for Inst { op, .. } in block.insts.iter_mut().rev() {
+        if let Op::If { then, otherwise, .. } = op {
+            for insts in [&mut then.insts, &mut otherwise.insts] {
+                insts.pop_if(|last| is_covered && is_fence(&last.op));
+            }
+            is_covered &= then.insts.iter().chain(&otherwise.insts).all(|inst| is_quiet(&inst.op));
+        } else {
+            is_covered = is_fence(op) || is_covered && is_quiet(op);
+        }
+    }
 }
 
 /// The views that `op` reaches through the async proxy, and the shared one that it writes so.

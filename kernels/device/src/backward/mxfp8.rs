@@ -101,7 +101,8 @@ impl Pipeline {
         for work in tiles.each() {
             scales.k.load(keys.acquire(), tensors.k, work, (k, work.k, work.first));
             let at = (work.k.at(work.first, 0), packed::at(k, work, work.k, work.first));
-            values.load((tensors.v, scales.v_head_dim_scales), at);
+            // V is done with before K is.
+            values.claim().load((tensors.v, scales.v_head_dim_scales), at);
             for step in Steps::new(tiles.rules, work).each() {
                 scales.q.load(queries.acquire(), tensors.q, work, (q, step.q(), step.row()));
                 scales.dout.load(douts.acquire(), tensors.dout, work, (q, step.dout(), step.row()));
@@ -142,7 +143,6 @@ impl Pipeline {
                 );
                 dout.commit();
                 if step.is_last() {
-                    v.commit();
                     dv.commit();
                 } else {
                     await_read(&dweights);

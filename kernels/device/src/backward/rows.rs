@@ -79,6 +79,7 @@ pub fn finish<T: Half>(
 #[tlx::device]
 fn locate(config: &RowsConfig, heads: I32, rows: I32) -> ([usize; 2], (I32, I32, I32, usize)) {
     let tile_rows = TILE / config.head_dim;
+    export_constant("contract", crate::CONTRACT);
     export_constant("head_dim", config.head_dim);
     export_constant("tile_rows", tile_rows);
     let (tile, tiles) = (program_id(0) / heads, rows.div_ceil(tile_rows));

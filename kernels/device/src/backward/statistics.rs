@@ -39,7 +39,7 @@ impl Statistics {
     }
 
     /// The same, but a step's slot also says that it has a full slot in each of `blocks`.
-    /// An unwritten slot then follows the last, for consumers that wait a step ahead.
+    /// Consumers then release only those, and may wait a step ahead: an unwritten slot follows the last.
     pub fn relay<T: Half, V: Variant>(
         self,
         tensors: Tensors<T, impl Element>,
@@ -47,6 +47,7 @@ impl Statistics {
         blocks: &[Ring<Buffers<T>>],
     ) {
         let mut ring = self.ring.producer();
+        assert!(blocks.iter().all(|it| it.stages() < STAGES), "the blocks pace the statistics");
         let mut blocks = Vec::from_iter(blocks.iter().map(|ring| ring.consumer()));
         for work in tiles.each() {
             for step in Steps::new(tiles.rules, work).each() {
@@ -57,7 +58,7 @@ impl Statistics {
                     .map(|all| (all + at + rows).load_masked(inside, 0.0));
                 // A row that saw no key has an LSE of -inf, and so has each of its masked scores.
                 let saw_none = lse == f32::NEG_INFINITY;
-                let slot = ring.acquire();
+                let slot = if blocks.is_empty() { ring.acquire() } else { ring.claim() };
                 local_store(slot.0, select(saw_none, 0.0, lse * -LOG2_E));
                 local_store(slot.1, select(saw_none, 0.0, -delta));
                 blocks.iter_mut().for_each(|ring| _ = ring.wait());
@@ -65,7 +66,7 @@ impl Statistics {
             }
         }
         if !blocks.is_empty() {
-            ring.acquire().publish();
+            ring.claim().publish();
         }
     }
 }

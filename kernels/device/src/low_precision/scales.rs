@@ -13,9 +13,10 @@ use crate::work::Work;
 use crate::{Problem, Softmax};
 
 /// The weight of a row's maximum, and how far that maximum may lag, in powers of two. Their sum
-/// must stay below log2(448), or weights saturate in `e4m3` and not in their sum.
+/// must stay below log2(448), or weights would saturate in `e4m3` but not in their sum.
 const LIFT: f32 = 5.0;
 const SLACK: f32 = 3.75;
+const _: () = assert!(LIFT + SLACK < 8.8);
 
 /// So many weights are added up to see whether one is too large. Equal ones must stay within the slack.
 const CHECKED: usize = 8;

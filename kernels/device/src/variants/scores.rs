@@ -41,7 +41,7 @@ impl Variant for SoftCap {
     }
 }
 
-/// Adds a tensor to the scores. An element of `-inf` hides its score.
+/// Adds a tensor to the scores. An element below -2^17 hides its score, as `-inf` would.
 #[derive(Clone, Copy, Parameter, State)]
 pub struct Bias {
     /// `[batch, heads, queries, keys]`, with positions counted within each sequence.
@@ -50,7 +50,9 @@ pub struct Bias {
 
 impl Variant for Bias {
     fn score(self, score: Tile<f32>, at: At) -> Tile<f32> {
-        score + self.bias.at((at.batch, at.head, at.query, at.key))
+        let bias = self.bias.at((at.batch, at.head, at.query, at.key));
+        // Masks such as -1e9 would leave the score, and the LSE of a whole row of them, no bits.
+        score + select(bias.lt(-131_072.0), f32::NEG_INFINITY, bias)
     }
 }
 

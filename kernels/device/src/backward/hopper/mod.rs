@@ -74,7 +74,9 @@ pub fn hopper<T: Half, V: Variant>(
     let HopperConfig { head_dim, stages, .. } = *config;
     assert!([64, 128, 256].contains(&head_dim), "the head dim is 64, 128 or 256, not {head_dim}");
     assert!(config.is_wide() || stages[0] >= 2, "a tile's first step needs the last tile's K too");
-    let (rows, block, readers) = (config.keys(), config.queries(), GROUPS + 3);
+    assert!(config.is_wide() || stages[2] == stages[3], "a slot of Q also frees one of dO");
+    let (rows, block) = (config.keys(), config.queries());
+    let readers = if config.is_wide() { GROUPS + 3 } else { 3 };
     let tiling =
         Tiling { pass: Pass::Backward, rows, block, head_dim, readers, launch_control: false };
     let tiles = Tiles::new(problem, variant, schedule, tiling);
@@ -166,7 +168,8 @@ impl<T: Half, V: Variant> Roles<T, V> {
             (0..parts).for_each(|at| async_descriptor_prefetch_tensor(v, part(at)));
             for step in self.steps(work) {
                 queries.load(q, step.q().at(step.row(), 0));
-                douts.load(dout, step.dout().at(step.row(), 0));
+                let slot = if self.config.is_wide() { douts.acquire() } else { douts.claim() };
+                slot.load(dout, step.dout().at(step.row(), 0));
                 if step.is_first() {
                     keys.load(k, tile);
                     (0..parts).for_each(|at| values[at].load(v, part(at)));

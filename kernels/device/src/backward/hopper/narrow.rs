@@ -7,6 +7,9 @@
 //! under the other's products. A group hands over its dSᵀ only once it has read the one before, so
 //! that also frees the other slot. Likewise a tile's results leave during the first step of the next,
 //! one at a time. A CTA's first step finds the results of no tile, which are dropped.
+//!
+//! Each signal lengthens a step, so a group sends and awaits few. A step's statistics speak for its Q,
+//! its dO and its tile's message, and the release of Q frees dO and the statistics too.
 
 use tlx::*;
 
@@ -82,9 +85,9 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let mut group = Group { id, cursors, own_dscores, dscores, statistics };
         let shape = [ROWS, config.head_dim];
         let mut left =
-            Leftovers { k: group.cursors.keys.wait(), dk: zeros(shape), dv: zeros(shape) };
+            Leftovers { k: group.cursors.keys.claim(), dk: zeros(shape), dv: zeros(shape) };
         group.own_dscores.claim().publish();
-        for work in roles.tiles.each() {
+        for work in roles.tiles.follow() {
             let (k, v) = (group.cursors.keys.wait(), group.cursors.values.wait());
             let own = [k.slice([id * ROWS, 0], shape), *v]
                 .map(|rows| Resident::new(rows, config.keys_in_registers));
@@ -147,14 +150,18 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 dscores.push(sliced);
             } else {
                 // A load that follows products waits until they have all started, so these go first.
-                let (shifts, deltas) =
-                    (local_load(shifts), local_load(deltas).broadcast_to([ROWS, width]));
+                // The sums of dPᵀ start at minus delta, unless a list has left too few registers.
+                let (shifts, is_folded) = (local_load(shifts), !step.features.lists);
+                let start = if is_folded { local_load(deltas) } else { zeros([1, width]) };
+                let start = start.broadcast_to([ROWS, width]);
                 let scores = k.dot(rows(*q, piece));
-                let differences = v.add_dot(rows(*dout, piece), deltas);
+                let sums = v.add_dot(rows(*dout, piece), start);
                 left.inspect(|left| group.cursors.stage(left.dv));
                 let weights = mask.weigh::<T>(async_dot_wait(1, scores), block, || shifts, 0);
+                let deltas = (!is_folded).then(|| local_load(deltas));
                 dv = async_dot(weights.rounded, rows(*dout, piece), dv);
-                dscores.push(weights.dscores_of(async_dot_wait(1, differences)));
+                let sums = async_dot_wait(1, sums);
+                dscores.push(weights.dscores_of(deltas.map_or(sums, |deltas| sums + deltas)));
             }
             left.inspect(|left| group.cursors.stage(left.dk));
         }
@@ -162,7 +169,6 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let (earlier, k) = (group.dscores.wait(), left.map_or(tile.k, |left| left.k));
         let dq = self.query_gradient(id, *earlier, *k);
         let dk = async_dot(dscores[pieces - 1], rows(*q, pieces - 1), dk);
-        statistics.release();
         if step.is_last() {
             tile.v.release();
         }
@@ -173,7 +179,6 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let (dv, dq) = async_dot_wait(1, (dv, dq));
         fill_with_dq(staging, dq);
         shared.publish();
-        dout.release();
         left.inspect(|left| left.k.release());
         (tile.dk, tile.dv) = (async_dot_wait(0, dk), dv);
         q.release();

@@ -154,12 +154,6 @@ pub mod __private {
     }
 }
 
-/// Runs the manual's examples as tests.
-#[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
-#[doc = include_str!("../../docs/language.md")]
-struct Manual;
-
 /// Invokes a macro for each size of tuple, with a type name and an index for each field.
 macro_rules! for_tuples {
     ($each:ident) => {

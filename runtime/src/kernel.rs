@@ -27,7 +27,6 @@ pub struct Kernel {
 impl Kernel {
     /// A kernel from the contents of its `.tlx` files, one for each architecture. They are read at
     /// first use, so the kernel can be a `static`.
-    #[doc(hidden)]
     pub const fn embedded(bundles: &'static [&'static [u8]]) -> Self {
         Self { embedded: bundles, builds: OnceLock::new() }
     }

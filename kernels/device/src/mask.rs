@@ -109,8 +109,8 @@ impl<V: Variant> Mask<V> {
         let rows = || self.first + arange(self.rows).expand_dims(1);
         // Counting the rows' bounds from the block's start leaves the columns constant.
         let columns = || arange(width).expand_dims(0);
-        // Most blocks then take one branch, not two.
-        if hides_end | hides_start {
+        // Most blocks then take one branch, not two. With a transform's slopes, ptxas would spill.
+        if hides_end | hides_start | self.rules.features.transforms {
             if hides_end {
                 let rows = rows();
                 let mut end = self.columns(rows).end.clamp(0, self.extents().1);

@@ -39,9 +39,10 @@ def call(
         is_nested = _check(inputs, lengths, options)
         if autocasts:
             inputs = [autocast(tensor) for tensor in inputs]
+        chosen = attend if variant is None else variant
         if is_nested:
-            return attend_nested(inputs, lengths, options, variant or attend)
-        return (variant or attend)(inputs, lengths, options)
+            return attend_nested(inputs, lengths, options, chosen)
+        return chosen(inputs, lengths, options)
     except (NotImplementedError, TypeError, ValueError) as error:
         reword(error, function, names)
         raise

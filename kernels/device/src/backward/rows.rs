@@ -75,18 +75,17 @@ pub fn finish<T: Half>(
     dq.store(at, (total * scale).to());
 }
 
-/// The shape of a tile, and where this CTA's lies. Heads go fastest, as they do in memory.
+/// The shape of a tile, and where this CTA's lies. Heads go fastest, as they do in memory. The
+/// CTAs go backwards, so that L2 holds the rows which the pipeline takes first, or has taken last.
 #[tlx::device]
 fn locate(config: &RowsConfig, heads: I32, rows: I32) -> ([usize; 2], (I32, I32, I32, usize)) {
     let tile_rows = TILE / config.head_dim;
     export_constant("contract", crate::CONTRACT);
     export_constant("head_dim", config.head_dim);
     export_constant("tile_rows", tile_rows);
-    let (tile, tiles) = (program_id(0) / heads, rows.div_ceil(tile_rows));
-    (
-        [tile_rows, config.head_dim],
-        (tile / tiles, program_id(0) % heads, tile % tiles * tile_rows, 0),
-    )
+    let index = num_programs(0) - 1 - program_id(0);
+    let (tile, tiles) = (index / heads, rows.div_ceil(tile_rows));
+    ([tile_rows, config.head_dim], (tile / tiles, index % heads, tile % tiles * tile_rows, 0))
 }
 
 /// Puts side by side the 8 of each 32 columns that a thread holds of a `wgmma`'s sums, so that it

@@ -1,0 +1,74 @@
+"""Many launches of random shapes, from two threads on streams of their own."""
+
+import random
+import resource
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import accumulate
+
+import torch
+from conftest import needs_gpu
+
+from tlx_kernels import flash_attn_varlen_func
+from tlx_kernels._reference import dense
+
+# Each has a forward and a backward pass.
+PROBLEMS, WARM_UP = 2500, 250
+
+
+def error_of_a_problem(draw: random.Random) -> torch.Tensor:
+    """The worst relative error of a result against float32, left on the GPU."""
+    lengths = [[draw.randint(8, 300) for _ in range(3)] for _ in "qk"]
+    dtype, causal = draw.choice([torch.bfloat16, torch.float16]), draw.random() < 0.5
+    kv_heads, head_dim = draw.randint(1, 3), 8 * draw.randint(2, 32)
+    q_at, k_at = (torch.tensor([0, *accumulate(side)], dtype=torch.int32) for side in lengths)
+    make = partial(torch.randn, dtype=dtype, device="cuda", requires_grad=True)
+    q = make(q_at[-1], kv_heads * draw.randint(1, 2), head_dim)
+    k, v = (make(k_at[-1], kv_heads, head_dim) for _ in "kv")
+    offsets = [at.pin_memory().cuda(non_blocking=True) for at in (q_at, k_at)]
+    settings = {"causal": causal, "deterministic": draw.random() < 0.25}
+    out, dout = flash_attn_varlen_func(q, k, v, *offsets, 0, 0, **settings), torch.randn_like(q)
+    found = [out, *torch.autograd.grad(out, (q, k, v), dout)]
+
+    at = draw.randrange(3)
+    parts = [slice(side[at], side[at + 1]) for side in (q_at.tolist(), k_at.tolist())]
+    parts = [parts[0], parts[0], parts[1], parts[1]]
+    inputs = [
+        x[it].detach().float().requires_grad_() for x, it in zip((q, k, v), parts[1:], strict=True)
+    ]
+    exact = dense(*inputs, causal=causal)[0]
+    exact = [exact, *torch.autograd.grad(exact, inputs, dout[parts[0]].float())]
+    errors = [(x[it] - y).norm() / y.norm() for x, it, y in zip(found, parts, exact, strict=True)]
+    return torch.stack(errors).detach().max()
+
+
+def run(seed: int, stream: torch.cuda.Stream, problems: int) -> float:
+    draw = random.Random(seed)
+    with torch.cuda.stream(stream):
+        worst = torch.zeros((), device="cuda")
+        for _ in range(problems):
+            worst = worst.maximum(error_of_a_problem(draw))
+        return worst.item()
+
+
+def memory() -> tuple[int, int, int]:
+    """Bytes that tensors hold, that the GPU holds beside PyTorch's cache, and the host's peak."""
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    beside = total - free - torch.cuda.memory_reserved()
+    return torch.cuda.memory_allocated(), beside, resource.getrusage(0).ru_maxrss * 1024
+
+
+@needs_gpu
+def test_gpu_ten_thousand_launches() -> None:
+    streams, used, errors = [torch.cuda.Stream(), torch.cuda.Stream()], [], []
+    with ThreadPoolExecutor(2) as pool:
+        for seeds, problems in [((0, 1), WARM_UP), ((2, 3), PROBLEMS)]:
+            errors += pool.map(partial(run, problems=problems), seeds, streams)
+            used.append(memory())
+    growth = [after - before for before, after in zip(*used, strict=True)]
+    print(f"worst error {max(errors):.4f}; growth in bytes {growth}")
+    assert all(error < 0.01 for error in errors)
+    assert growth[0] == 0
+    # The reference's libraries go on loading kernels for new shapes.
+    assert max(growth) < 32 << 20

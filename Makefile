@@ -7,6 +7,7 @@ PTXAS := nvidia-cuda-nvcc==13.0.88
 NVDISASM := nvidia-cuda-nvdisasm==13.5.76
 MATURIN := maturin==1.16.0
 LINTERS := mypy==2.4.1 ruff==0.17.5
+PEERS := "flash-attn-4[cu13]==4.0.0b43" nvidia-cudnn-frontend==1.18.0
 TEST_PACKAGES := numpy pytest==9.2.0 torch==2.11.0 transformers==5.17.0
 
 VENV := $(CURDIR)/.tools/python
@@ -15,7 +16,7 @@ IN_VENV := VIRTUAL_ENV="$(VENV)" PATH="$(VENV)/bin:$$PATH"
 PYTEST := cd kernels/python && $(IN_VENV) PYTHONPATH="$$PWD" python -m pytest
 NVIDIA_STAMP := .tools/$(subst ==,-,$(PTXAS)-$(NVDISASM))
 
-.PHONY: demo test test-build test-rust test-packages test-python lint calibration comparison conformance explorer how-to variants mutants random sweep wheel gpu-bundle race-bundle sizes tools
+.PHONY: demo test test-build test-rust test-packages test-python lint calibration comparison conformance explorer how-to variants mutants random sweep wheel gpu-bundle race race-bundle sizes tools
 .NOTPARALLEL:
 
 # Attention on the GPU, or else on the simulator. ARGS go to the program.
@@ -99,7 +100,13 @@ wheel: tools
 gpu-bundle: wheel how-to
 	$(PYTHON) tests/gpu-bundle/pack.py target/gpu-bundle
 
-# .race, which times our attention beside its peers' on a GPU. ARGS may be a seed for the lengths.
+# Times our attention beside its peers' on this machine's GPU. ARGS go to race.py.
+race: wheel test-packages
+	$(PIP_INSTALL) $(PEERS)
+	$(PIP_INSTALL) --force-reinstall --no-deps target/wheels/tlx_kernels-*.whl
+	$(IN_VENV) python kernels/python/bench/race/race.py --ours kernels/python/bench/ours.py $(ARGS)
+
+# .race, which does so on a Hopper card whose machine has no network. ARGS may be a seed for the lengths.
 race-bundle:
 	kernels/python/bench/race/prepare .race $(ARGS)
 

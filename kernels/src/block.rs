@@ -173,7 +173,7 @@ impl<'a> BlockAttention<'a> {
         let wanted = Wanted { arch: device.arch(), dtype, head_dim: side.head_dim };
         let kernel = match self.kernel {
             Some(kernel) => Build::substitute("kernel", kernel, wanted)?,
-            None => wanted.shipped(role(self.block_size.max(64)))?,
+            None => wanted.shipped_exactly(role(self.block_size.max(64)))?,
         };
         // A wider kernel would pair other columns, and seek the cosines elsewhere.
         if kernel.head_dim != side.head_dim || kernel.tile_rows < self.block_size {

@@ -146,7 +146,9 @@ impl<'a> Quantiser<'a> {
         checks::on_device(device, &all)?;
         checks::writable(&all, all.len() - 1 - scales.len())?;
         let wanted = Wanted { arch: device.arch(), dtype: Dtype::Bf16, head_dim: side.head_dim };
-        let kernel = wanted.shipped(role)?;
+        // A wider kernel would rotate by a wider matrix.
+        let kernel =
+            if self.seed.is_some() { wanted.shipped_exactly(role) } else { wanted.shipped(role) }?;
         if self.x.is_empty() {
             return scales.iter().try_for_each(|(_, scales)| device.zero(**scales));
         }

@@ -161,6 +161,12 @@ impl Wanted {
         self.find(role).ok_or_else(|| self.lack("q", "this build", role))
     }
 
+    /// The same for a kernel that serves no narrower heads.
+    pub fn shipped_exactly(self, role: Role) -> Result<Build<'static>> {
+        let found = self.find(role).filter(|build| build.head_dim == self.head_dim);
+        found.ok_or_else(|| self.lack("q", "this build", role))
+    }
+
     /// Refuses the argument `name`, as `owner` has no kernel that serves.
     pub fn lack(self, name: &str, owner: &str, role: Role) -> Error {
         let Self { arch, dtype, head_dim } = self;

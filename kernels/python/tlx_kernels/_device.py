@@ -68,7 +68,7 @@ def locate(function: str, name: str, device: torch.device) -> tuple[Device, int]
 
 
 @atexit.register
-def _explain_traps() -> None:
+def explain_traps() -> None:
     """PyTorch usually sees a trap first, and can only call it an unspecified launch failure."""
     for gpu in _gpus.values():
         if assertion := gpu.failed_assertion():

@@ -27,6 +27,8 @@ Context = Any
 # PyTorch declares no type for it.
 _unpack_dual: Callable[[Tensor], forward_ad.UnpackedDualTensor] = forward_ad.unpack_dual
 
+_is_included = torch._C._dispatch_tls_is_dispatch_key_included
+
 CALL = (
     "Tensor[] inputs, Tensor? q_offsets, Tensor? k_offsets, Tensor? k_used, float? scale, "
     "bool causal, SymInt? window_left, SymInt? window_right, bool top_left, bool shared_q, "
@@ -164,6 +166,6 @@ def is_eager(inputs: Sequence[Tensor]) -> bool:
         or forward_ad._current_level >= 0
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
-        or _is_torch_function_mode_enabled()
+        or (_is_torch_function_mode_enabled() and _is_included(torch._C.DispatchKey.PreDispatch))
         or _is_tracing()
     )

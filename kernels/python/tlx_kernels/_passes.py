@@ -1,17 +1,21 @@
 """The two passes on plain tensors: they allocate their results, and call the native half."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import _get_deterministic_algorithms
 
 from . import _native
 from ._device import locate
 from ._tuning import Tuning
 
 FUNCTION = "attention"
+
+# PyTorch declares no type for it.
+_empty_strided_cuda: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]
 
 Lengths = Sequence[Tensor | None]
 """The query offsets, the key offsets and the used keys."""
@@ -63,6 +67,20 @@ def new_outputs(
     return q.new_empty(*shape, dtype=dtype), q.new_empty(*batch, heads, rows, dtype=torch.float32)
 
 
+def _new_gpu_outputs(q: Tensor, options: Options) -> tuple[Tensor, Tensor] | None:
+    """`new_outputs` in the usual case, allocated as PyTorch's compiled code does, in half the time."""
+    is_usual = q.is_cuda and q.get_device() == torch._C._cuda_getDevice() and not options.shared_q
+    # With deterministic algorithms, PyTorch's own functions fill what they allocate.
+    if not is_usual or _get_deterministic_algorithms() or not 3 <= len(shape := q.shape) <= 4:
+        return None
+    *batch, rows, heads, columns = shape
+    width, first = heads * columns, 1 - len(batch)
+    return (
+        _empty_strided_cuda((*shape,), (rows * width, width, columns, 1)[first:], q.dtype),
+        _empty_strided_cuda((*batch, heads, rows), (heads * rows, rows, 1)[first:], torch.float32),
+    )
+
+
 def forward(
     inputs: Sequence[Tensor],
     lengths: Lengths,
@@ -75,7 +93,7 @@ def forward(
     """The output and the LSE."""
     q, k, v = unpack(inputs)
     call = describe_call(q, k, v, lengths, options, tuning, scores)
-    out, lse = new_outputs(q, k, lengths, options.shared_q)
+    out, lse = _new_gpu_outputs(q, options) or new_outputs(q, k, lengths, options.shared_q)
     _native.attention_forward(call, out, lse, partial(scratch, q), blocks)
     return out, lse
 

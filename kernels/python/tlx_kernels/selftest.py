@@ -25,7 +25,7 @@ import tlx_kernels
 
 from . import _native
 from ._checks import check
-from ._device import locate
+from ._device import explain_traps, locate
 
 _COVERED = ("prepare", "finish", "pool", "select", "mark", "list")
 
@@ -48,7 +48,10 @@ def _check_as_child(name: str, simulated: str | None, log: str) -> None:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
     with _card(simulated) as (device, shipped):
-        sys.exit(0 if check(name, shipped[name], device) else 1)
+        try:
+            sys.exit(0 if check(name, shipped[name], device) else 1)
+        finally:
+            explain_traps()
 
 
 def _check_apart(name: str, arguments: argparse.Namespace) -> tuple[bool, str]:

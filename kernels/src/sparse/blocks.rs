@@ -94,7 +94,9 @@ impl<'a> Blocks<'a> {
     /// The queries and the keys of the longest sequence that has blocks throughout.
     pub(crate) fn covered_rows(&self) -> [usize; 2] {
         let shape = self.shape();
-        [0, 1].map(|side| shape[2 + side].saturating_mul(self.size[side]))
+        [0, 1].map(|side| {
+            shape.get(2 + side).map_or(usize::MAX, |it| it.saturating_mul(self.size[side]))
+        })
     }
 
     pub(super) fn scratch_bytes(&self) -> Result<usize> {

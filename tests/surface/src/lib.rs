@@ -7,14 +7,18 @@ use std::fs;
 use std::path::Path;
 
 use quote::{ToTokens, quote};
-use syn::{Attribute, Fields, ImplItem, Item, ItemImpl, TraitItem, UseTree, Visibility};
+use syn::{
+    Attribute, Fields, ImplItem, Item, ItemImpl, ItemMacro, Macro, TraitItem, UseTree, Visibility,
+};
 
 /// A line for each item, field, variant, method and trait implementation, in sorted order.
 pub fn surface(source: &Path) -> String {
     let mut found = Crate::default();
     found.read(&source.join("lib.rs"), source, Some(""));
     let items = found.items.iter().flat_map(|item| found.describe(item));
-    let lines = BTreeSet::from_iter(items.chain(found.paths.iter().cloned()).map(tidy));
+    let own = BTreeSet::from_iter(found.items.iter().filter_map(public_name));
+    let paths = found.paths.difference(&own).map(|path| format!("use {path}"));
+    let lines = BTreeSet::from_iter(items.chain(paths).map(tidy));
     Vec::from_iter(lines).join("\n")
 }
 
@@ -40,7 +44,7 @@ impl Crate {
                     let file = if flat.exists() { flat } else { folder.join("mod.rs") };
                     self.read(&file, &folder, inner.as_deref());
                 }
-                Item::Use(import) if is_public(&import.vis, &import.attrs) => {
+                Item::Use(import) if prefix.is_some() && is_public(&import.vis, &import.attrs) => {
                     leaves(&import.tree).iter().for_each(|name| self.export(prefix, name));
                 }
                 _ => public_name(&item).iter().for_each(|name| self.export(prefix, name)),
@@ -51,15 +55,20 @@ impl Crate {
 
     fn export(&mut self, prefix: Option<&str>, name: &str) {
         if let Some(prefix) = prefix {
-            self.paths.insert(format!("use {prefix}{name}"));
+            self.paths.insert(format!("{prefix}{name}"));
             self.names.insert(name.to_owned());
         }
+    }
+
+    fn defines(&self, call: &Macro) -> bool {
+        let is_called = |it: &ItemMacro| it.ident.as_ref().is_some_and(|it| call.path.is_ident(it));
+        self.items.iter().any(|item| matches!(item, Item::Macro(it) if is_called(it)))
     }
 
     fn describe(&self, item: &Item) -> Vec<String> {
         let name = match item {
             Item::Impl(block) => return self.describe_impl(block),
-            Item::Macro(call) if call.ident.is_none() => return vec![text(&call.mac)],
+            Item::Macro(call) if self.defines(&call.mac) => return vec![text(&call.mac)],
             _ => public_name(item).filter(|name| self.names.contains(name)),
         };
         let Some(name) = name else { return Vec::new() };

@@ -84,6 +84,7 @@ pub fn hopper_fp8<T: Fp8 + Factor>(
 {
     let HopperConfig { head_dim, groups, keys: block, stages, transposers, .. } = *config;
     assert!(SCALED_ROWS.is_multiple_of(block), "a block of keys has one scale");
+    assert!(config.summed_keys >= block, "the sums are set aside between blocks");
     let (rows, readers) = (groups * GROUP_ROWS, groups + 2);
     let tiling =
         Tiling { pass: Pass::Forward, rows, block, head_dim, readers, launch_control: false };

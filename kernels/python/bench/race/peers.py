@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -104,8 +105,32 @@ def fa2(work: Workload, data: Data) -> Passes:
     return _summing_dq(work, data, passes)
 
 
-def fa4(work: Workload, data: Data) -> Passes:
-    """FlashAttention-4's Hopper kernels, as recorded by `prepare`."""
+def _is_prepared(peer: str) -> bool:
+    """Whether `prepare` has built a peer, which it does for Hopper."""
+    return (BUILT / peer).is_dir() and torch.cuda.get_device_capability()[0] == 9
+
+
+def fa4(work: Workload, data: Data) -> Passes | None:
+    """FlashAttention-4 if it is installed, or else its kernels as `prepare` recorded them."""
+    try:
+        from flash_attn import cute
+    except ImportError:
+        return _recorded_fa4(work, data) if _is_prepared("fa4") else None
+
+    attend = cute.flash_attn_func
+    if work.kind != "dense":
+        nq, nk = work.segments()
+        cuts = {"cu_seqlens_q": offsets(nq), "cu_seqlens_k": offsets(nk)}
+        attend = partial(
+            cute.flash_attn_varlen_func, **cuts, max_seqlen_q=max(nq), max_seqlen_k=max(nk)
+        )
+    window = (work.window_left, None if work.window_left is None else 0)
+    attend = partial(attend, causal=work.causal, window_size=window)
+    passes = through_autograd(lambda *qkv: attend(*qkv)[0], _per_sequence_q(work, data), data)
+    return _summing_dq(work, data, passes)
+
+
+def _recorded_fa4(work: Workload, data: Data) -> Passes:
     from fa4_replay import Replay
 
     cuts = () if work.kind == "dense" else tuple(offsets(n) for n in work.segments())
@@ -122,7 +147,7 @@ def fa4(work: Workload, data: Data) -> Passes:
 
 def tlx(work: Workload, data: Data) -> Passes | None:
     """TLX's own Hopper forward. It wants heads before rows; that copy is outside the timing."""
-    if work.kind != "dense" or work.causal or work.head_dim != 128:
+    if work.kind != "dense" or work.causal or work.head_dim != 128 or not _is_prepared("tlx"):
         return None
     from tlx_launch import prepare
 

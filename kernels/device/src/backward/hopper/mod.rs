@@ -75,6 +75,7 @@ pub fn hopper<T: Half, V: Variant>(
     assert!([64, 128, 256].contains(&head_dim), "the head dim is 64, 128 or 256, not {head_dim}");
     assert!(config.is_wide() || stages[0] >= 2, "a tile's first step needs the last tile's K too");
     assert!(config.is_wide() || stages[2] == stages[3], "a slot of Q also frees one of dO");
+    assert!(config.is_wide() || stages[2] >= 2, "a step waits for the next one's Q");
     let (rows, block) = (config.keys(), config.queries());
     let readers = if config.is_wide() { GROUPS + 3 } else { 3 };
     let tiling =

@@ -145,7 +145,12 @@ impl<'a> Pass<'a> {
         let wanted =
             Wanted { arch: device.arch(), dtype: problem.dtype, head_dim: problem.q.head_dim };
         let backward = choose_kernel(device, problem)?;
-        let work = Work { side: problem.k, plan: None, takes_turns: options.deterministic };
+        let work = Work {
+            side: problem.k,
+            is_backward: true,
+            plan: None,
+            takes_turns: options.deterministic,
+        };
         Ok(Self {
             device,
             problem,

@@ -75,7 +75,7 @@ impl<'a> Problem<'a> {
     fn forward_launch(&self, device: &Device) -> Result<(Build<'a>, Schedule<'a>, Parts<1>)> {
         let (kernel, plan) = (self.forward_kernel(device)?, self.options().plan);
         plan.map_or(Ok(()), |plan| plan.check(device, self, kernel.tile_rows))?;
-        let work = Work { side: self.out, plan, takes_turns: false };
+        let work = Work { side: self.out, is_backward: false, plan, takes_turns: false };
         let schedule = Schedule::new(device, self, &kernel, work)?;
         let parts = Parts { words: [schedule.counter_words()], zeroed: 1 };
         Ok((kernel, schedule, parts))

@@ -26,6 +26,7 @@ pub enum Scheduler {
 #[derive(Clone, Copy)]
 pub(crate) struct Work<'a> {
     pub side: Side,
+    pub is_backward: bool,
     pub plan: Option<&'a Plan>,
     /// Tiles wait for earlier ones, so they must start in order.
     pub takes_turns: bool,
@@ -59,10 +60,14 @@ impl<'a> Schedule<'a> {
             _ => clusters.min(tiles as u32),
         };
         let uneven = problem.window != (NO_BOUND, NO_BOUND) || batch.is_none();
+        // The zigzag pairs two rounds. The backward pass keeps twice as much of a row in L2, and
+        // gains from fewer heads at once.
+        let is_short = work.is_backward && scheduler != Scheduler::Zigzag && batch.is_none();
+        let section_tiles = if is_short { clusters / 2 } else { 2 * clusters };
         Ok(Self {
             scheduler,
             ctas: launched.saturating_mul(build.cluster),
-            section_tiles: if uneven { 2 * clusters as i32 } else { 0 },
+            section_tiles: if uneven { section_tiles as i32 } else { 0 },
             plan: work.plan,
         })
     }
@@ -101,7 +106,9 @@ fn choose(problem: &Problem, build: &Build, work: Work) -> Result<Scheduler> {
         return obstacle(asked).map_or(Ok(asked), |reason| Err(refuse("scheduler", reason)));
     }
     let lengths_vary = options.q_offsets.or(options.k_offsets).or(options.k_used).is_some();
-    let ranking = if lengths_vary {
+    // Under a sliding window, tiles that are claimed in order find their queries in L2.
+    let slides = work.is_backward && problem.window.0 != NO_BOUND && problem.window.1 != NO_BOUND;
+    let ranking = if lengths_vary || slides {
         [LaunchControl, Counter, Zigzag]
     } else {
         [Zigzag, Counter, LaunchControl]

@@ -1,4 +1,7 @@
-"""Many launches of random shapes, from two threads on streams of their own."""
+"""Many launches of random shapes, from two threads on streams of their own.
+
+It measures the whole GPU's memory, so nothing else may run there.
+"""
 
 import random
 import resource

@@ -68,7 +68,7 @@ def new_outputs(
 
 
 def _new_gpu_outputs(q: Tensor, options: Options) -> tuple[Tensor, Tensor] | None:
-    """`new_outputs` in the usual case, allocated as PyTorch's compiled code does, in half the time."""
+    """`new_outputs` in the usual case, allocated in the faster way of compiled code."""
     is_usual = q.is_cuda and q.get_device() == torch._C._cuda_getDevice() and not options.shared_q
     # With deterministic algorithms, PyTorch's own functions fill what they allocate.
     if not is_usual or _get_deterministic_algorithms() or not 3 <= len(shape := q.shape) <= 4:

@@ -193,9 +193,10 @@ where
         while work.is_tile() {
             let mask = self.tiles.mask(work, offset, GROUP_ROWS);
             let mut output = Output::new(self.outputs[id]);
-            let mut end = work.last;
+            let span = config.summed_keys / config.keys;
+            let (mut end, mut span_end) = (work.last, work.last + 1);
             while end > work.lowest {
-                let start = (end - config.summed_keys / config.keys).max(work.lowest);
+                let start = (span_end - span).max(work.lowest);
                 for block in (start..end).rev() {
                     let (scores, product, scales) =
                         self.step(&mut group, queries, weights, output.sums);
@@ -214,7 +215,7 @@ where
                 if start > work.lowest {
                     output.set_aside();
                 }
-                end = start;
+                (end, span_end) = (start, start);
             }
             if let Some(slot) = queries.slot {
                 slot.release();

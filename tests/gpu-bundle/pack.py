@@ -52,7 +52,7 @@ def pack(bundle: Path) -> None:
     (bundle / "rust").mkdir(parents=True)
     pack_rust_tests(bundle)
     [demo] = build("build", "-p", "tlx-examples", "--bin", "demo", debug_kernels=False)
-    copy_stripped(demo["executable"], bundle / "demo")
+    copy_stripped(demo["executable"], bundle / "rust/demo")
     # Several programs embed the same kernels, so the dictionary must reach from one to the next.
     xz = os.environ | {"XZ_OPT": "--lzma2=preset=2,dict=256MiB"}
     subprocess.run(

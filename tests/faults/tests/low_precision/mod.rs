@@ -149,7 +149,7 @@ const HARMLESS: &[Harmless<4>] = &[
     deleted("bar.warp", [3, 3, 3, 4], "no lane hands shared memory over by that signal alone"),
     deleted(
         "bar.sync",
-        [5, 0, 0, 2],
+        [4, 0, 0, 2],
         "it takes the last turn, or each thread keeps to its own bytes",
     ),
     Harmless {
@@ -168,7 +168,7 @@ const HARMLESS: &[Harmless<4>] = &[
     ),
     deleted("fence.proxy.async", [0, 0, 0, 2], "only TMA touches the sums of `dq`"),
     deleted("membar", [0, 0, 0, 2], "the turn's atomics acquire and release by themselves"),
-    deleted("mbarrier.try_wait", [2, 2, 2, 4], "it is a first use, is implied, or only paces"),
+    deleted("mbarrier.try_wait", [5, 2, 2, 4], "it is a first use, is implied, or only paces"),
     Harmless {
         change: "on the next barrier",
         ..deleted("mbarrier.try_wait", [0, 1, 1, 1], "that barrier's phase implies this one's")
@@ -176,7 +176,6 @@ const HARMLESS: &[Harmless<4>] = &[
     deleted("tcgen05.fence", [0, 5, 5, 5], "no `tcgen05` access relies on that signal alone"),
     deleted("tcgen05.wait::ld", [0, 0, 0, 1], "the next load's wait comes before any release"),
     deleted("tcgen05.wait::st", [0, 1, 1, 0], "the wait for the weights covers it"),
-    deleted("wgmma.fence", [2, 0, 0, 0], "none of its registers was used since the last fence"),
 ];
 
 fn mutate(name: &str, arch: Arch, column: usize, step: usize) {

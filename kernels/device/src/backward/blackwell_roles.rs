@@ -98,6 +98,8 @@ pub(super) struct Roles<T: Half, V, I: Element = T> {
     pub dq: Ring<Sums>,
     pub dv: Ring<Sums>,
     pub dk: Ring<Sums>,
+    /// dQ is a step's last product, so its signal stands for dK's too.
+    pub dq_follows_dk: bool,
     pub statistics: Statistics,
     /// Each group's part of Sᵀ, of dPᵀ and of both statistics.
     pub parts: ([Sums; 2], [Buffers<f32>; 2]),
@@ -152,6 +154,7 @@ impl<T: Half, V: Variant, I: Element> Roles<T, V, I> {
             dq: results(dq, 1),
             dv: results(tmem_alloc([KEYS, width], 1), 1),
             dk: results(tmem_alloc([KEYS, width], 1), 1),
+            dq_follows_dk: false,
             statistics: Statistics::over((shifts, deltas), groups),
             parts: (
                 [s, dp].map(|whole| whole.reuse([KEYS, GROUP], groups)),
@@ -245,7 +248,8 @@ impl<T: Half, V: Variant, I: Element> Roles<T, V, I> {
                     pass_turn(turns, step, KEYS);
                 }
             }
-            staging.store(tensors.dk, keys, dk.wait().read() * self.tiles.problem.scale);
+            let sums = if self.dq_follows_dk { dk.claim() } else { dk.wait() };
+            staging.store(tensors.dk, keys, sums.read() * self.tiles.problem.scale);
         }
     }
 }

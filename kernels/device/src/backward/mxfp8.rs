@@ -46,7 +46,7 @@ pub fn mxfp8(
     schedule: Schedule,
 ) {
     let mut roles = Roles::new(BlackwellConfig::new(HEAD_DIM), tensors, (problem, Plain, schedule));
-    roles.tiles = roles.tiles.with_sequences();
+    (roles.tiles, roles.dq_follows_dk) = (roles.tiles.with_sequences(), true);
     let ([spare, turns], groups) = (roles.parts.0, roles.config.groups());
     let data = |stages| local_alloc([KEYS, HEAD_DIM], stages);
     let squares = |stages| (data(stages), packed::buffers(stages), packed::buffers(stages));
@@ -156,7 +156,7 @@ impl Pipeline {
                 dq.commit();
             }
             k.commit();
-            dk.claim().commit();
+            _ = dk.claim();
         }
     }
 

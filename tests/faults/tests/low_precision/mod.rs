@@ -168,7 +168,7 @@ const HARMLESS: &[Harmless<4>] = &[
     ),
     deleted("fence.proxy.async", [0, 0, 0, 2], "only TMA touches the sums of `dq`"),
     deleted("membar", [0, 0, 0, 2], "the turn's atomics acquire and release by themselves"),
-    deleted("mbarrier.try_wait", [5, 2, 2, 4], "it is a first use, is implied, or only paces"),
+    deleted("mbarrier.try_wait", [5, 2, 2, 3], "it is a first use, is implied, or only paces"),
     Harmless {
         change: "on the next barrier",
         ..deleted("mbarrier.try_wait", [0, 1, 1, 1], "that barrier's phase implies this one's")

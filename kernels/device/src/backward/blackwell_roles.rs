@@ -165,14 +165,16 @@ impl<T: Half, V: Variant, I: Element> Roles<T, V, I> {
 
     /// Starts all roles, given those that differ between the pipelines.
     pub fn start(self, load: impl Fn(), mma: impl Fn(), compute: impl Fn(I32)) {
+        // With no wait between dQ and dK, the drain would spill at the smaller share.
+        let (for_helpers, for_drain) = if self.dq_follows_dk { (48, 160) } else { (56, 152) };
         async_tasks(|| {
-            let helper = |name| async_task(name).warps(1).registers(56);
+            let helper = |name| async_task(name).warps(1).registers(for_helpers);
             helper("schedule").run(|| self.tiles.deal());
             helper("load").run(load);
             helper("statistics").run(|| self.statistics.load(self.tensors, self.tiles));
             helper("mma").run(mma);
             async_task("compute").warps(4).replicate_shared(self.config.groups(), compute);
-            async_task("drain").warps(4).registers(152).run(|| self.drain());
+            async_task("drain").warps(4).registers(for_drain).run(|| self.drain());
         });
     }
 

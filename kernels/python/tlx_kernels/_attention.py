@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ._call import call, unsupported
 from ._errors import about
+from ._operators import Attend
 from ._passes import Options
 from ._scores import built_in
 
@@ -82,10 +83,10 @@ def flash_attn_func(
         ValueError: For a wrong type, shape, device, stride or alignment.
     """
     name = "flash_attn_func"
-    scores = built_in(dropout_p, softcap, alibi_slopes)
+    scores = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
     options = _options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
     outputs = call(name, FLASH_NAMES, (q, k, v), (None, None, seqused_k), options, scores)
-    return _result(name, outputs, dropout_p, return_attn_probs, return_lse)
+    return _result(name, outputs, return_attn_probs, return_lse)
 
 
 def flash_attn_kvpacked_func(
@@ -109,10 +110,10 @@ def flash_attn_kvpacked_func(
     The backward pass writes the gradient of `kv` in one piece, without a copy.
     """
     name = "flash_attn_kvpacked_func"
-    scores = built_in(dropout_p, softcap, alibi_slopes)
+    scores = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
     options = _options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
     outputs = call(name, _KV_NAMES, (q, kv), (None, None, seqused_k), options, scores)
-    return _result(name, outputs, dropout_p, return_attn_probs, return_lse)
+    return _result(name, outputs, return_attn_probs, return_lse)
 
 
 def flash_attn_qkvpacked_func(
@@ -134,10 +135,10 @@ def flash_attn_qkvpacked_func(
     The backward pass writes the gradient of `qkv` in one piece, without a copy.
     """
     name = "flash_attn_qkvpacked_func"
-    scores = built_in(dropout_p, softcap, alibi_slopes)
+    scores = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
     options = _options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
     outputs = call(name, _QKV_NAMES, (qkv,), (None, None, None), options, scores)
-    return _result(name, outputs, dropout_p, return_attn_probs, return_lse)
+    return _result(name, outputs, return_attn_probs, return_lse)
 
 
 def flash_attn_varlen_func(
@@ -182,12 +183,12 @@ def flash_attn_varlen_func(
     name = "flash_attn_varlen_func"
     if block_table is not None:
         raise unsupported(name, "block_table", "paged keys are not supported; pass None")
-    scores = built_in(dropout_p, softcap, alibi_slopes)
+    scores = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
     options = _options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
     outputs = call(
         name, FLASH_NAMES, (q, k, v), (cu_seqlens_q, cu_seqlens_k, seqused_k), options, scores
     )
-    return _result(name, outputs, dropout_p, return_attn_probs, return_lse)
+    return _result(name, outputs, return_attn_probs, return_lse)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -212,12 +213,12 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Result:
     """`flash_attn_varlen_func` with `kv` of shape `[k_tokens, 2, kv_heads, head_dim]`."""
     name = "flash_attn_varlen_kvpacked_func"
-    scores = built_in(dropout_p, softcap, alibi_slopes)
+    scores = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
     options = _options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
     outputs = call(
         name, _KV_NAMES, (q, kv), (cu_seqlens_q, cu_seqlens_k, seqused_k), options, scores
     )
-    return _result(name, outputs, dropout_p, return_attn_probs, return_lse)
+    return _result(name, outputs, return_attn_probs, return_lse)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -238,10 +239,10 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Result:
     """`flash_attn_varlen_func` with `qkv` of shape `[tokens, 3, heads, head_dim]`."""
     name = "flash_attn_varlen_qkvpacked_func"
-    scores = built_in(dropout_p, softcap, alibi_slopes)
+    scores = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
     options = _options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
     outputs = call(name, _QKV_NAMES, (qkv,), (cu_seqlens, cu_seqlens, None), options, scores)
-    return _result(name, outputs, dropout_p, return_attn_probs, return_lse)
+    return _result(name, outputs, return_attn_probs, return_lse)
 
 
 def window_bounds(function: str, window_size: Window) -> tuple[int | None, int | None]:
@@ -252,6 +253,19 @@ def window_bounds(function: str, window_size: Window) -> tuple[int | None, int |
         reason = f"expected a left and a right bound, found {window_size!r}"
         raise ValueError(about(function, "window_size", reason)) from None
     return None if left == -1 else left, None if right == -1 else right
+
+
+def _scores(
+    function: str,
+    dropout_p: float,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    return_attn_probs: bool,
+) -> Attend | None:
+    if return_attn_probs and dropout_p != 0:
+        reason = "dropout's mask is not kept; use `return_lse`"
+        raise unsupported(function, "return_attn_probs", reason)
+    return built_in(dropout_p, softcap, alibi_slopes)
 
 
 def _options(
@@ -267,18 +281,11 @@ def _options(
 
 
 def _result(
-    function: str,
-    outputs: tuple[Tensor, Tensor],
-    dropout_p: float,
-    return_attn_probs: bool,
-    return_lse: bool,
+    function: str, outputs: tuple[Tensor, Tensor], return_attn_probs: bool, return_lse: bool
 ) -> Result:
     if not return_attn_probs:
         return outputs if return_lse else outputs[0]
     out, lse = outputs
-    if dropout_p != 0:
-        reason = "dropout's mask is not kept; use `return_lse`"
-        raise unsupported(function, "return_attn_probs", reason)
     if return_lse:
         raise ValueError(about(function, "return_lse", "pass it or `return_attn_probs`, not both"))
     return out, lse, lse.new_empty(0, dtype=out.dtype)

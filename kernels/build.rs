@@ -4,7 +4,9 @@ use std::env;
 
 use tlx::{Error, Half, Kernel, bf16, e4m3, e5m2, f16};
 use tlx_attention::variants::{Alibi, Mixture, SoftCap};
-use tlx_attention::{Member, Plain, backward, block, forward, kernels, low_precision, sparse};
+use tlx_attention::{
+    Member, Plain, backward, block, forward, guard, kernels, low_precision, sparse, strided,
+};
 use tlx_codegen::Arch::{Sm90a, Sm100a, Sm100f, Sm103a};
 use tlx_codegen::{Arch, Build};
 
@@ -12,6 +14,10 @@ const HEAD_DIMS: [usize; 3] = [64, 128, 256];
 
 fn main() {
     let mut shipped = Shipped(Build::new());
+    for arch in [Sm90a, Sm100f] {
+        shipped.add("attention_guard", arch, guard::offsets);
+        shipped.add("attention_sign", arch, strided::change_sign);
+    }
     if cfg!(feature = "attention") {
         for head_dim in HEAD_DIMS {
             shipped.attention::<bf16>("bf16", head_dim);
@@ -110,8 +116,9 @@ impl Shipped {
                 kernels::<f16, Mixture>("mixture", head_dim),
             ]
         });
-        let is_needed =
-            |name: &str| ["_prepare_", "_finish_", "_pair_"].iter().all(|it| !name.contains(it));
+        let is_needed = |name: &str| {
+            ["_prepare_", "_finish_", "_pair_", "_tables"].iter().all(|it| !name.contains(it))
+        };
         self.add_all(fast.chain(general.flatten()).filter(|(name, ..)| is_needed(name)));
     }
 

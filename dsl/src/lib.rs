@@ -33,6 +33,7 @@ mod buffer;
 mod cluster;
 mod copy;
 mod debug;
+mod dependence;
 mod derivative;
 mod descriptor;
 mod dot;
@@ -62,7 +63,7 @@ mod values;
 mod warp;
 
 pub use half::{bf16, f16};
-pub use tlx_ir::{CacheLevel, Error, Kernel, MemoryOrder, MemoryScope, Redux, Shape};
+pub use tlx_ir::{CacheLevel, Dependence, Error, Kernel, MemoryOrder, MemoryScope, Redux, Shape};
 pub use tlx_macros::{Parameter, State, device, kernel};
 
 pub use alias::{
@@ -91,6 +92,7 @@ pub use copy::{
     async_descriptor_prefetch_tensor, async_descriptor_store, async_descriptor_store_wait,
 };
 pub use debug::{clock64, device_assert, device_print};
+pub use dependence::dependence;
 pub use derivative::{Differentiated, differentiate, on_gradient, with_slopes};
 pub use descriptor::{
     DescriptorSlot, DescriptorSlots, allocate_tensor_descriptor, make_tensor_descriptor,

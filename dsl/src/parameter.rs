@@ -2,7 +2,7 @@
 
 use tlx_ir::{Error, Location, Type};
 
-use crate::trace::{Handle, build, refuse};
+use crate::trace::{Handle, build, refuse, with};
 use crate::{Desc, Element, Ptr, Val};
 
 /// A type that a kernel can take by value: [`Val`], [`Ptr`], [`Desc`], or a struct of them with
@@ -74,6 +74,24 @@ fn declare(name: &str, ty: Type) -> Handle {
         }
         Ok(builder.param(name, ty))
     }))
+}
+
+impl<T: Element> Val<T> {
+    /// Its place among the kernel's parameters, if it is one. A kernel can so tell its host which
+    /// argument it means. TLX has nothing like it.
+    ///
+    /// ```
+    /// # use tlx::*;
+    /// #[tlx::kernel]
+    /// fn sizes(rows: I32, columns: I32) {
+    ///     assert_eq!((columns.parameter(), (rows + 1).parameter()), (Some(1), None));
+    /// }
+    /// # sizes().unwrap();
+    /// ```
+    pub fn parameter(self) -> Option<usize> {
+        let value = self.get();
+        with(|trace| trace.builder.kernel().params.iter().position(|param| param.value == value))
+    }
 }
 
 /// Declares an argument of the kernel's signature.

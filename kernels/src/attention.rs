@@ -13,6 +13,15 @@ use crate::{Blocks, Plan, Scheduler, Variant};
 /// are any multiples of 16 bytes, if the last axis is contiguous. `k` and `v` may have fewer heads
 /// than `q`; each then serves a group of neighbours.
 ///
+/// # Faults that only the device sees
+///
+/// No call reads offsets, used lengths or a variant's tables on the host. A small kernel checks them
+/// after the pass. If they are unfit, the rows concerned become NaN, and the device's next call or
+/// [`synchronize`](tlx_runtime::Device::synchronize) fails with
+/// [`Error::EarlierArgument`](tlx_runtime::Error::EarlierArgument).
+///
+/// # Example
+///
 /// ```no_run
 /// use tlx_kernels::runtime::{Buffer, Device, bf16};
 /// use tlx_kernels::{Attention, Gradients};
@@ -90,8 +99,8 @@ impl<'a> Attention<'a> {
 
     /// Makes the queries jagged: sequence `b` is the rows from `offsets[b]` to `offsets[b + 1]`.
     ///
-    /// `offsets` is contiguous `i32` of shape `[batch + 1]`. Only the kernels read it, and whatever
-    /// it holds they stay in bounds. Rows outside every sequence see no key.
+    /// `offsets` is contiguous `i32` of shape `[batch + 1]`. If they fall or overrun, the call
+    /// [fails](Attention#faults-that-only-the-device-sees). Rows outside every sequence see no key.
     pub fn q_offsets<T>(mut self, offsets: Tensor<'a, T>) -> Self {
         self.options.q_offsets = Some(offsets.untyped());
         self
@@ -125,7 +134,8 @@ impl<'a> Attention<'a> {
         self
     }
 
-    /// Sets the factor on the scores, which must be positive. It is `1 / √head_dim` by default.
+    /// Sets the factor on the scores. It is `1 / √head_dim` by default. With one of 0 or below, each
+    /// pass makes a copy of `q`.
     pub fn scale(mut self, scale: f32) -> Self {
         self.options.scale = Some(scale);
         self
@@ -185,7 +195,8 @@ impl<'a> Attention<'a> {
     }
 
     /// Copies offsets and used lengths to the host before each pass, and refuses any that fall or
-    /// overrun, or that the plan was not made for. Each pass then waits for the device.
+    /// overrun, or that the plan was not made for. Each pass then waits for the device, and the call
+    /// that is at fault is the one that fails.
     pub fn check_offsets(mut self, check: bool) -> Self {
         self.options.check_offsets = check;
         self

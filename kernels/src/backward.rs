@@ -6,6 +6,7 @@
 use tlx_runtime::{Device, Result, Tensor};
 
 use crate::checks::refuse;
+use crate::guard::Results;
 use crate::own::Arguments;
 use crate::problem::{Problem, heads_first, stand_in};
 use crate::query_gradient::{QueryGradient, is_short};
@@ -13,7 +14,7 @@ use crate::schedule::{Schedule, Work};
 use crate::scratch::{Parts, Scratch};
 use crate::selection::{Build, Role, Wanted};
 use crate::sparse::Sparse;
-use crate::{Attention, MxScales, Scheduler, offsets};
+use crate::{Attention, MxScales, Scheduler};
 
 // The parts of the scratch. Those before `DQ` start as zeros, and so does that if it holds sums.
 const COUNTER: usize = 0;
@@ -54,7 +55,7 @@ impl<'a> Gradients<'a> {
 
     /// Asks for the gradients of a [variant](Attention::variant)'s learned tensors, by their names.
     /// Each is contiguous `f32` of its tensor's shape, and is overwritten. Their sums have no fixed
-    /// order.
+    /// order, so a [deterministic](Attention::deterministic) pass refuses them.
     pub fn learned(self, gradients: &'a [(&'a str, Tensor<'a>)]) -> Self {
         Self { learned: gradients, ..self }
     }
@@ -75,22 +76,9 @@ impl Attention<'_> {
         let (out, lse) = (out.untyped(), lse.untyped());
         let problem = Problem::of(self)?;
         check(device, &problem, &out, &lse, &gradients)?;
-        if let Some(sparse) = Sparse::of(device, &problem, Role::Backward)? {
-            return sparse.run(|listed| listed.backward(device, out, lse, gradients));
-        }
-        let pass = Pass::new(device, &problem)?;
-        let own = self.options.scores.arguments(&pass.backward, gradients.learned)?;
-        offsets::check_if_asked(device, &problem)?;
-        problem.audit(device, &pass.backward, &own)?;
-        pass.parts().provide(device, self.options.scratch, |scratch| {
-            pass.dq.start(device, &problem, gradients.dq)?;
-            pass.prepare(&scratch, out, &gradients)?;
-            gradients.learned.iter().try_for_each(|(_, sums)| device.zero(*sums))?;
-            if !gradients.learned.is_empty() {
-                pass.sinks(&scratch, lse, &own)?;
-            }
-            pass.backward(&scratch, lse, &gradients, &own)?;
-            pass.dq.finish(device, (&problem, &pass.backward), dq_part(&scratch)?, gradients.dq)
+        problem.guarded(device, &Results::of_backward(&gradients)?, || {
+            problem.with_positive_scale(device, |it| it.backward(device, out, lse, gradients))?;
+            problem.restore_sign(device, gradients.dq)
         })
     }
 
@@ -102,6 +90,33 @@ impl Attention<'_> {
             return sparse.scratch_bytes();
         }
         Ok(Pass::new(device, &problem)?.parts().bytes())
+    }
+}
+
+impl Problem<'_> {
+    fn backward(
+        &self,
+        device: &Device,
+        out: Tensor,
+        lse: Tensor,
+        gradients: Gradients,
+    ) -> Result<()> {
+        if let Some(sparse) = Sparse::of(device, self, Role::Backward)? {
+            return sparse.run(|listed| listed.backward(device, out, lse, gradients));
+        }
+        let pass = Pass::new(device, self)?;
+        let own = self.options().scores.arguments(&pass.backward, gradients.learned)?;
+        self.audit(device, &pass.backward, &own)?;
+        pass.parts().provide(device, self.options().scratch, |scratch| {
+            pass.dq.start(device, self, gradients.dq)?;
+            pass.prepare(&scratch, out, &gradients)?;
+            gradients.learned.iter().try_for_each(|(_, sums)| device.zero(*sums))?;
+            if !gradients.learned.is_empty() {
+                pass.sinks(&scratch, lse, &own)?;
+            }
+            pass.backward(&scratch, lse, &gradients, &own)?;
+            pass.dq.finish(device, (self, &pass.backward), dq_part(&scratch)?, gradients.dq)
+        })
     }
 }
 
@@ -121,6 +136,11 @@ fn check(
         side.expect(tensor, problem.dtype)?;
     }
     [lse].into_iter().chain(dlse).try_for_each(|tensor| rows.expect_statistic(tensor))?;
+    if let Some((name, _)) = learned.first().filter(|_| problem.options().deterministic) {
+        let reason =
+            format!("the gradient of `{name}` is a sum in no fixed order; ask for only one");
+        return Err(refuse("deterministic", reason));
+    }
     let learned = learned.iter().map(|(name, sums)| (*name, sums));
     let written = Vec::from_iter([dq, dk, dv].into_iter().chain(learned));
     let mut read = vec![Some(out), Some(dout), Some(lse), dlse];

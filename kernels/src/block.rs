@@ -3,10 +3,11 @@
 use tlx_runtime::{Arg, Device, Dtype, Kernel, Result, Tensor};
 
 use crate::checks::{self, Named, refuse};
-use crate::offsets::Sequences;
+use crate::guard::Results;
 use crate::problem::{Problem, heads_first};
 use crate::schedule::countable;
 use crate::selection::{Build, Role, Wanted};
+use crate::strided::Strided;
 use crate::{Attention, Gradients};
 
 /// The most tiles in a row that a CTA takes. Short runs keep all CTAs near each other in memory, but
@@ -153,7 +154,7 @@ impl<'a> BlockAttention<'a> {
         read: &[Named],
         written: &[Named],
     ) -> Result<()> {
-        let Attention { q, k, v, options } = &self.inputs;
+        let Attention { q, k, v, .. } = &self.inputs;
         let problem = self.problem()?;
         let (side, dtype) = (problem.q, problem.dtype);
         let tensors = [&[("q", q), ("k", k), ("v", v)], read, written].concat();
@@ -164,10 +165,29 @@ impl<'a> BlockAttention<'a> {
         );
         checks::on_device(device, &all)?;
         checks::writable(&all, all.len() - written.len())?;
-        if let Some(offsets) = self.offsets.typed::<i32>().filter(|_| options.check_offsets) {
-            Sequences::new("offsets", Some(&device.read(offsets)?), side, problem.batch)?;
+        let mut results = Results { has_one_side: true, ..Results::default() };
+        let slots = results.of_queries.iter_mut().chain(&mut results.of_keys);
+        for (slot, (_, tensor)) in slots.zip(written) {
+            *slot = Strided::vectors(**tensor)?;
         }
+        problem.guarded(device, &results, || {
+            problem.with_positive_scale(device, |it| self.run(device, it, role, &tensors[1..]))?;
+            match written {
+                [("dq", dq), ..] => problem.restore_sign(device, **dq),
+                _ => Ok(()),
+            }
+        })
+    }
 
+    fn run(
+        &self,
+        device: &Device,
+        problem: &Problem,
+        role: fn(usize) -> Role,
+        others: &[Named],
+    ) -> Result<()> {
+        let (Attention { q, options, .. }, side, dtype) =
+            (problem.inputs, problem.q, problem.dtype);
         let wanted = Wanted { arch: device.arch(), dtype, head_dim: side.head_dim };
         let kernel = match self.kernel {
             Some(kernel) => Build::substitute("kernel", kernel, wanted)?,
@@ -187,7 +207,7 @@ impl<'a> BlockAttention<'a> {
         }
 
         let mut args = self.rotary_arguments()?.to_vec();
-        for &(name, tensor) in &tensors {
+        for &(name, tensor) in [("q", q)].iter().chain(others) {
             args.push((name, heads_first(*tensor)?.into()));
         }
         args.extend([

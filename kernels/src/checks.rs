@@ -100,12 +100,10 @@ fn may_repeat_elements(tensor: &Tensor) -> bool {
     })
 }
 
-/// The kernels multiply the scale by log2(e), and flush subnormal numbers to zero.
-pub(crate) fn scale(scale: f32) -> Result<f32> {
-    if scale >= f32::MIN_POSITIVE && (scale * LOG2_E).is_finite() {
-        return Ok(scale);
-    }
-    Err(refuse("scale", format!("expected a positive, finite and normal f32, found {scale:?}")))
+/// Whether the kernels can take a number as the unit of their scores. They multiply it by log2(e), and
+/// flush subnormal numbers to zero.
+pub(crate) fn is_unit(number: f32) -> bool {
+    number >= f32::MIN_POSITIVE && (number * LOG2_E).is_finite()
 }
 
 /// How many of them are left by the `margin`.

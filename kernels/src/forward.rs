@@ -2,12 +2,14 @@
 
 use tlx_runtime::{Device, Result, Tensor};
 
+use crate::Attention;
+use crate::guard::Results;
 use crate::problem::{Problem, heads_first, stand_in};
 use crate::schedule::{Schedule, Work};
 use crate::scratch::Parts;
 use crate::selection::{Build, Role, Wanted};
 use crate::sparse::Sparse;
-use crate::{Attention, offsets};
+use crate::tables::Tables;
 
 impl Attention<'_> {
     /// Enqueues the forward pass on `device`, without waiting for it.
@@ -22,33 +24,9 @@ impl Attention<'_> {
         problem.out.expect(("out", &out), problem.dtype)?;
         problem.out.expect_statistic(("lse", &lse))?;
         problem.check_places(device, &[], &[("out", &out), ("lse", &lse)])?;
-        if let Some(sparse) = Sparse::of(device, &problem, Role::Forward)? {
-            return sparse.run(|listed| listed.forward(device, out, lse));
-        }
-        let (kernel, schedule, parts) = problem.forward_launch(device)?;
-        let own = self.options.scores.arguments(&kernel, &[])?;
-        let scales = self.options.scales.map(|scales| scales.forward_arguments(&problem));
-        let scales = scales.transpose()?.unwrap_or_default();
-        offsets::check_if_asked(device, &problem)?;
-        if out.is_empty() {
-            return Ok(());
-        }
-
-        problem.audit(device, &kernel, &own)?;
-        let keys = |tensor| if self.k.is_empty() { stand_in(self.q) } else { heads_first(tensor) };
-        parts.provide(device, self.options.scratch, |scratch| {
-            let tensors = [
-                ("q", heads_first(self.q)?.into()),
-                ("k", keys(self.k)?.into()),
-                ("v", keys(self.v)?.into()),
-                ("out", heads_first(out)?.into()),
-                ("lse", lse.into()),
-            ];
-            let order = schedule.arguments(scratch.part(0)?);
-            let args = [&tensors[..], &scales, &problem.arguments(), &own, &order].concat();
-            // SAFETY: the tensors have the extents that the counts describe, the kernel clamps the
-            // offsets and lengths to those, and the plan fits.
-            unsafe { kernel.launch(device, schedule.ctas, &args) }
+        let results = Results::of_forward(out, lse)?;
+        problem.guarded(device, &results, || {
+            problem.with_positive_scale(device, |problem| problem.forward(device, out, lse))
         })
     }
 
@@ -63,6 +41,40 @@ impl Attention<'_> {
 }
 
 impl<'a> Problem<'a> {
+    fn forward(&self, device: &Device, out: Tensor, lse: Tensor) -> Result<()> {
+        if let Some(sparse) = Sparse::of(device, self, Role::Forward)? {
+            return sparse.run(|listed| listed.forward(device, out, lse));
+        }
+        let Attention { q, k, v, ref options } = *self.inputs;
+        let (kernel, schedule, parts) = self.forward_launch(device)?;
+        let own = options.scores.arguments(&kernel, &[])?;
+        let tables = Tables::of(device, self, &kernel)?;
+        let scales = options.scales.map(|scales| scales.forward_arguments(self));
+        let scales = scales.transpose()?.unwrap_or_default();
+        if out.is_empty() {
+            return Ok(());
+        }
+
+        let keys = |tensor| if k.is_empty() { stand_in(q) } else { heads_first(tensor) };
+        parts.provide(device, options.scratch, |scratch| {
+            let tensors = [
+                ("q", heads_first(q)?.into()),
+                ("k", keys(k)?.into()),
+                ("v", keys(v)?.into()),
+                ("out", heads_first(out)?.into()),
+                ("lse", lse.into()),
+            ];
+            let order = schedule.arguments(scratch.part(0)?);
+            let args = [&tensors[..], &scales, &self.arguments(), &own, &order].concat();
+            // SAFETY: the tensors have the extents that the counts describe, the kernel clamps the
+            // offsets and lengths to those, and the plan fits.
+            unsafe { kernel.launch(device, schedule.ctas, &args) }
+        })?;
+        tables
+            .map_or(Ok(()), |it| it.guard(device, self, &Results::of_forward(out, lse)?, &own))?;
+        self.audit(device, &kernel, &own)
+    }
+
     pub fn forward_kernel(&self, device: &Device) -> Result<Build<'a>> {
         let wanted = Wanted::of_inputs(device, self);
         match (self.options().forward_kernel, &self.options().scales) {

@@ -10,6 +10,7 @@ mod backward;
 mod block;
 mod checks;
 mod forward;
+mod guard;
 mod offsets;
 mod own;
 mod plan;
@@ -21,7 +22,10 @@ mod schedule;
 mod scores;
 mod scratch;
 mod selection;
+mod sign;
 mod sparse;
+mod strided;
+mod tables;
 mod variant;
 
 mod shipped {

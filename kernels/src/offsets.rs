@@ -53,7 +53,7 @@ fn check_order(name: &str, offsets: &[i32], rows: usize) -> Result<()> {
 }
 
 /// The checking mode. It waits for `device`.
-pub(crate) fn check_if_asked(device: &Device, problem: &Problem) -> Result<()> {
+pub(crate) fn check_if_asked(device: &Device, problem: &Problem, has_one_side: bool) -> Result<()> {
     let options = problem.options();
     if !options.check_offsets {
         return Ok(());
@@ -62,7 +62,8 @@ pub(crate) fn check_if_asked(device: &Device, problem: &Problem) -> Result<()> {
         tensor.and_then(Tensor::typed::<i32>).map(|tensor| device.read(tensor)).transpose()
     };
     let (q_offsets, k_offsets) = (read(options.q_offsets)?, read(options.k_offsets)?);
-    let queries = Sequences::new("q_offsets", q_offsets.as_deref(), problem.out, problem.batch)?;
+    let name = if has_one_side { "offsets" } else { "q_offsets" };
+    let queries = Sequences::new(name, q_offsets.as_deref(), problem.out, problem.batch)?;
     let keys = Sequences::new("k_offsets", k_offsets.as_deref(), problem.k, problem.batch)?;
     for (index, used) in read(options.k_used)?.into_iter().flatten().enumerate() {
         let held = keys.rows(index).len();
@@ -79,5 +80,10 @@ pub(crate) fn check_if_asked(device: &Device, problem: &Problem) -> Result<()> {
             return Err(refuse("blocks", reason));
         }
     }
-    options.plan.map_or(Ok(()), |plan| plan.check_offsets(q_offsets.as_deref()))
+    match options.plan {
+        Some(plan) if read(plan.q_offsets().map(Tensor::untyped))? != q_offsets => {
+            Err(refuse("plan", "it was made for other query offsets"))
+        }
+        _ => Ok(()),
+    }
 }

@@ -56,6 +56,16 @@ pub(crate) fn fields(bundle: &Bundle) -> Vec<Params<'_>> {
     fields
 }
 
+/// For each of a kernel's parameters that is the extent of a table's axis: the table, and the axis.
+pub(crate) fn extents(bundle: &Bundle) -> Vec<Option<(&str, usize)>> {
+    let fields = fields(bundle);
+    let find = |param: &Param| {
+        let axis = |field: &Params| field.extents?.iter().position(|it| it.name == param.name);
+        fields.iter().find_map(|field| Some((field.name, axis(field)?)))
+    };
+    bundle.params.iter().map(find).collect()
+}
+
 impl<'a> Params<'a> {
     pub fn describe(&self) -> Option<Field> {
         let (dtype, is_tensor) = match &self.first.kind {

@@ -15,14 +15,13 @@ const BLOCK_KEYS: i64 = 128;
 /// The forward pass's tiles in order of falling cost, which zigzag dealing spreads evenly.
 ///
 /// One plan serves every call with the same query offsets, heads and kernel, as the layers of a model
-/// have. With other query offsets the call stays in bounds, but may leave rows unwritten;
-/// [`Attention::check_offsets`] refuses that.
+/// have. With other query offsets the call [fails](Attention#faults-that-only-the-device-sees).
 #[derive(Debug)]
 pub struct Plan {
     /// The number of tiles, and then the sequence, head and index of each.
     list: Buffer<i32>,
     fit: Fit,
-    q_offsets: Option<Vec<i32>>,
+    q_offsets: Option<Buffer<i32>>,
 }
 
 /// What a call must share with its plan.
@@ -81,7 +80,8 @@ impl Attention<'_> {
             return Err(refuse("q", format!("{} tiles are too many for a plan", tiles.len())));
         }
         let list = Buffer::from_slice(device, &list)?;
-        Ok(Plan { list, fit, q_offsets: q_offsets.map(Vec::from) })
+        let q_offsets = q_offsets.map(|offsets| Buffer::from_slice(device, offsets)).transpose()?;
+        Ok(Plan { list, fit, q_offsets })
     }
 }
 
@@ -113,10 +113,14 @@ impl Plan {
         Ok(())
     }
 
-    pub(crate) fn check_offsets(&self, q_offsets: Option<&[i32]>) -> Result<()> {
-        if self.q_offsets.as_deref() != q_offsets {
-            return Err(refuse("plan", "it was made for other query offsets"));
-        }
-        Ok(())
+    /// Whether a kernel on `device` can compare its offsets with those of `batch` sequences. The
+    /// backward pass takes any plan, and ignores it.
+    pub(crate) fn is_for_batch(&self, device: &Device, batch: usize) -> bool {
+        self.fit.batch == batch && self.list().is_on(device)
+    }
+
+    /// Those that it was made for.
+    pub(crate) fn q_offsets(&self) -> Option<Tensor<'_, i32>> {
+        self.q_offsets.as_ref().map(Buffer::flat)
     }
 }

@@ -5,6 +5,7 @@ use tlx_runtime::{Arg, Device, Dtype, Result, Tensor};
 use crate::attention::Options;
 use crate::checks::{self, Named, refuse};
 use crate::scales::Scales;
+use crate::sign::Sign;
 use crate::{Alignment, Attention, Blocks};
 
 /// The kernels count in `i32`. These limits let them add two lengths and a bound of the window, round
@@ -86,6 +87,8 @@ pub(crate) struct Problem<'a> {
     pub k: Side,
     /// It differs from `q` if that is shared.
     pub out: Side,
+    /// The caller's scale is `sign` times `scale`, which is positive.
+    pub sign: Sign,
     pub scale: f32,
     /// With the causal mask in it, and [`NO_BOUND`] for none.
     pub window: (i32, i32),
@@ -128,10 +131,10 @@ impl<'a> Problem<'a> {
             return Err(refuse("q", format!("its {rows} rows exceed {}; split it", MAX_COUNT - 1)));
         }
         let default_scale = || (q.head_dim as f64).sqrt().recip() as f32;
-        let scale = checks::scale(inputs.options.scale.unwrap_or_else(default_scale))?;
+        let (sign, scale) = Sign::split(inputs.options.scale.unwrap_or_else(default_scale))?;
         inputs.options.scores.check(batch, q.heads, scale)?;
         let (dtype, window) = (scales.map_or(dtype, |_| Dtype::Bf16), window(&inputs.options));
-        let problem = Self { inputs, dtype, batch, q, k, out, scale, window };
+        let problem = Self { inputs, dtype, batch, q, k, out, sign, scale, window };
         scales.map_or(Ok(()), |scales| scales.check(&problem))?;
         Ok(problem)
     }

@@ -51,7 +51,7 @@ impl<'a> Scores<'a> {
         if let Some(option) = self.variant.and(self.option()) {
             return Err(refuse(option, "it does not combine with `variant`; make it part of that"));
         }
-        let fits = |cap: f32| checks::scale(cap).is_ok() && (scale / cap).is_normal();
+        let fits = |cap: f32| checks::is_unit(cap) && (scale / cap).is_normal();
         if let Some(cap) = self.soft_cap.filter(|&cap| !fits(cap)) {
             return Err(refuse(
                 "soft_cap",
@@ -151,9 +151,11 @@ impl<'a> Scores<'a> {
 }
 
 impl<'a> Problem<'a> {
-    /// On the simulator, checks what the variant states about the blocks of `pass`.
+    /// On the simulator, checks what the variant states about the blocks of `pass`. That need not hold
+    /// for tables that a guard has found unfit.
     pub fn audit(&self, device: &Device, pass: &Build, own: &Arguments) -> Result<()> {
-        match self.companion(device, pass, "audit").filter(|_| device.is_simulator()) {
+        let is_due = |_: &_| device.is_simulator() && !device.is_alarmed();
+        match self.companion(device, pass, "audit").filter(is_due) {
             // SAFETY: it reads no more than the pass does.
             Some(audit) => unsafe { self.launch_for_each_head(device, audit, &[], own) },
             None => Ok(()),

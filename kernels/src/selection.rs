@@ -196,3 +196,9 @@ static SHIPPED: LazyLock<Vec<(Role, Build<'static>)>> = LazyLock::new(|| {
     }
     all
 });
+
+/// One of the small kernels that serve every type and head dim.
+pub(crate) fn small_kernel(name: &str) -> Result<&'static Kernel> {
+    let found = KERNELS.iter().find(|(its, _)| *its == name);
+    found.map(|it| it.1).ok_or_else(|| refuse("q", format!("this build has no `{name}`")))
+}

@@ -133,8 +133,8 @@ fn counts_beyond_i32() {
 fn options() {
     let device = &Device::simulator(ARCH);
     let (good, plain) = (Call::good(device), Call::good(device).attention());
-    for scale in [0.0, -1.0, 1e-40, f32::MAX, f32::INFINITY, f32::NAN] {
-        good.refuses(device, plain.scale(scale), "scale", "positive");
+    for scale in [f32::MIN, f32::MAX, f32::INFINITY, f32::NAN] {
+        good.refuses(device, plain.scale(scale), "scale", "finite");
     }
     good.refuses(device, plain.sm_margin(4), "sm_margin", "none of the 4");
     good.refuses(

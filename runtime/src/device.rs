@@ -95,12 +95,13 @@ impl Device {
         matches!(self.0, Backend::Simulator(_))
     }
 
-    /// Waits for the work on the device's stream, and reports any kernel's fault.
+    /// Waits for the work on the device's stream, and reports any kernel's fault, or one that a
+    /// kernel has found in an argument.
     pub fn synchronize(&self) -> Result<()> {
-        match &self.0 {
-            Backend::Cuda(stream) => stream.synchronize(),
-            Backend::Simulator(_) => Ok(()),
+        if let Backend::Cuda(stream) = &self.0 {
+            stream.synchronize()?;
         }
+        self.check_alarms()
     }
 
     /// The waits at which debug builds have timed out on this GPU. It makes no driver call, so it

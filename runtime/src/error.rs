@@ -40,6 +40,13 @@ pub enum Error {
     #[non_exhaustive]
     #[allow(missing_docs)]
     Argument { function: String, name: String, reason: String },
+    /// A kernel of an earlier call has found a fault in the contents of an argument. That call's
+    /// results are NaN where the fault concerns them. This call launched nothing, and the device
+    /// can be used on.
+    #[error("argument `{name}` of an earlier call of `{function}`: {reason}")]
+    #[non_exhaustive]
+    #[allow(missing_docs)]
+    EarlierArgument { function: String, name: String, reason: String },
     /// The simulator could not run a kernel, or found a fault in it.
     #[error(transparent)]
     Simulation(#[from] tlx_sim::Error),

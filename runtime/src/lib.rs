@@ -16,6 +16,7 @@
 
 #![warn(missing_docs)]
 
+mod alarm;
 mod arguments;
 mod buffer;
 mod cache;
@@ -33,6 +34,8 @@ mod timeline;
 mod transfer;
 mod tuning;
 
+#[doc(hidden)]
+pub use alarm::Complaint;
 pub use arguments::Arg;
 pub use buffer::Buffer;
 pub use device::Device;

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tlx_abi::Arch;
 use tlx_sim::{ErrorKind, Memory, Module, Options, encode_tensor_map};
 
+use crate::alarm::Alarms;
 use crate::arguments::Value;
 use crate::cache::KernelCache;
 use crate::kernel::Build;
@@ -18,6 +19,7 @@ pub(crate) struct Simulator {
     pub id: u64,
     pub arch: Arch,
     pub options: Options,
+    pub alarms: Alarms,
     memory: Mutex<Memory>,
     modules: KernelCache<Module>,
 }
@@ -26,7 +28,8 @@ impl Simulator {
     pub fn new(arch: Arch, options: Options) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Self { id, arch, options, memory: Mutex::default(), modules: KernelCache::default() }
+        let (alarms, memory, modules) = Default::default();
+        Self { id, arch, options, alarms, memory, modules }
     }
 
     fn memory(&self) -> MutexGuard<'_, Memory> {

@@ -182,12 +182,17 @@ impl<'a, T> Tensor<'a, T> {
 
     /// The same contiguous bytes as elements of type `U`, along one axis.
     pub fn cast<U: Element>(self) -> Result<Tensor<'a, U>> {
-        let (Range { start, end }, size) = (self.byte_range(), U::DTYPE.bytes() as u64);
+        self.cast_to(U::DTYPE).map(|bytes| Tensor::wrap(bytes.layout))
+    }
+
+    /// [`Tensor::cast`], to a type that is a run-time value.
+    pub fn cast_to(self, dtype: Dtype) -> Result<Tensor<'a>> {
+        let (Range { start, end }, size) = (self.byte_range(), dtype.bytes() as u64);
         if !self.is_contiguous() || !start.is_multiple_of(size) || !end.is_multiple_of(size) {
-            let reason = format!("{self:?} at {start:#x} cannot be viewed as {}", U::DTYPE);
+            let reason = format!("{self:?} at {start:#x} cannot be viewed as {dtype}");
             return Err(Error::argument("cast", "self", reason));
         }
-        Ok(Tensor::flat(self.layout.place, U::DTYPE, start, ((end - start) / size) as usize))
+        Ok(Tensor::flat(self.layout.place, dtype, start, ((end - start) / size) as usize))
     }
 
     fn with_layout(&self, function: &str, shape: &[usize], strides: &[usize]) -> Result<Layout> {

@@ -76,6 +76,19 @@ impl Variant for Checkerboard {
     }
 }
 
+/// A mask that lowers the scores of later keys, and all scores of the first three queries, `by` much.
+#[derive(Clone, Copy, Parameter, State)]
+pub struct Lowered {
+    by: F32,
+}
+
+#[tlx::device]
+impl Variant for Lowered {
+    fn score(self, score: Tile<f32>, at: At) -> Tile<f32> {
+        select((at.key > at.query) | (at.query < 3), score - self.by, score)
+    }
+}
+
 /// A causal mask whose `fault` makes one of its statements about blocks wrong.
 #[derive(Clone, Copy, Parameter, State)]
 pub struct Faulty {
@@ -106,6 +119,7 @@ pub fn all(head_dim: impl Fn(usize) -> usize) -> Vec<Member> {
     [
         kernels::<bf16, Bias>("bias", head_dim(64)),
         kernels::<f16, Sinks>("sinks", head_dim(64)),
+        kernels::<f16, Lowered>("lowered", head_dim(64)),
         kernels::<bf16, Silu>("silu", head_dim(64)),
         kernels::<f16, FirstAndRecent>("first_and_recent", head_dim(64)),
         kernels::<bf16, PrefixLm>("prefix_lm", head_dim(64)),

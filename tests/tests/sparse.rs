@@ -9,7 +9,14 @@ use tlx_reference::{Attention as Problem, Layout, Model, Precision, Sizes};
 use tlx_runtime::{Arch, Buffer, Device, Error, Result, Rule, bf16};
 use tlx_tests::{Fenced, Target, on_each_target};
 
-on_each_target!(masks, lists, meaningless_input, selections, ties_and_the_diagonal);
+on_each_target!(
+    masks,
+    lists,
+    nan_in_a_block_that_is_not_chosen,
+    meaningless_input,
+    selections,
+    ties_and_the_diagonal
+);
 
 /// From the heads, key heads and head dim, and the batch and both lengths.
 fn problem(layout: Layout, precision: Precision, heads: [usize; 3], rows: [usize; 3]) -> Problem {
@@ -110,6 +117,23 @@ fn lists(target: Target) {
     });
     let problem = mask.apply(problem(Layout::default(), Bf16, [1, 1, 16], [1, 140, 4500]));
     Run { blocks: Some(Blocks::lists(&lists, 36)), ..Run::default() }.check(&device, &problem);
+}
+
+/// Blackwell's tile spans both blocks of queries. In the second mask, one of them chooses nothing.
+fn nan_in_a_block_that_is_not_chosen(target: Target) {
+    let device = target.device();
+    for (bytes, clean_rows) in [([1, 0, 1, 1], 0..128), ([0, 1, 0, 0], 128..256)] {
+        let mask = Mask { shape: [1, 1, 2, 2], size: [128, 128], bytes: bytes.into() };
+        let problem = problem(Layout::default(), Bf16, [1, 1, 64], [1, 256, 256]);
+        let mut problem = Problem { dout: None, dlse: None, ..mask.apply(problem) };
+        let bytes = Buffer::from_slice(&device, &mask.bytes).unwrap();
+        let run =
+            Run { blocks: Some(Blocks::mask(bytes.view(&mask.shape).unwrap())), ..Run::default() };
+        let clean = run.check(&device, &problem).out;
+        problem.v[200 * 64] = f64::NAN;
+        let elements = clean_rows.start * 64..clean_rows.end * 64;
+        assert!(run.results(&device, &problem).out[elements.clone()] == clean[elements]);
+    }
 }
 
 /// Offsets that fall or overrun, and a mask that is too small, cause no stray access and no hang.

@@ -1,6 +1,6 @@
 //! Forward-mode derivatives of elementwise code.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::f64::consts::{LN_2, LOG2_E};
 
 use crate::{
@@ -42,7 +42,8 @@ impl Builder {
         stated: &StatedSlopes,
     ) -> Result<Vec<Slope>, Error> {
         let known = seeds.iter().enumerate().map(|(seed, &value)| ((value, seed), One)).collect();
-        let mut pass = Pass { builder: self, seeds, stated, known, seed: 0 };
+        let mut pass =
+            Pass { builder: self, seeds, stated, known, unbounded: HashSet::new(), seed: 0 };
         block.insts.into_iter().try_for_each(|inst| pass.inst(inst))?;
         let slope = |seed| match pass.known.get(&(block.yields[0], seed)).unwrap_or(&Zero) {
             Zero => Ok(Slope::Zero),
@@ -62,6 +63,8 @@ struct Pass<'a> {
     seeds: &'a [Value],
     stated: &'a StatedSlopes,
     known: HashMap<(Value, usize), Tangent>,
+    /// The tangents and slopes that may be infinite where the function is not.
+    unbounded: HashSet<Value>,
     /// The index of the seed along which the rules now work.
     seed: usize,
 }
@@ -115,7 +118,13 @@ impl Pass<'_> {
                             shape.map_or(Ok(value), |to| self.op(Op::Broadcast(value, to)))?;
                         *arm = self.builder.close([&arm.yields[..], &[value]].concat())?;
                     }
-                    Is(*inst.results.push_mut(self.builder.define(Type::of(Dtype::F32, shape))))
+                    let joined = self.builder.define(Type::of(Dtype::F32, shape));
+                    let mut tangents =
+                        inst.op.blocks().into_iter().flat_map(|arm| arm.yields.last());
+                    if tangents.any(|tangent| self.unbounded.contains(tangent)) {
+                        self.unbounded.insert(joined);
+                    }
+                    Is(*inst.results.push_mut(joined))
                 }
             };
             self.known.insert((result, seed), tangent);
@@ -148,6 +157,9 @@ impl Pass<'_> {
             | Op::ReleaseLayout(a) => Ok(self.of(a)),
             Op::Unary(kind, a) => {
                 let slope = self.unary_slope(kind, a, y)?;
+                if !matches!(kind, Unary::Neg | Unary::Not | Unary::Abs | Unary::Tanh) {
+                    self.unbounded.insert(slope);
+                }
                 self.combine(&[(a, slope)])
             }
             Op::Binary(Binary::Add, a, b) => self.sum(self.of(a), self.of(b)),
@@ -160,6 +172,7 @@ impl Pass<'_> {
             Op::Binary(Binary::Div, a, b) => {
                 let (divisor, y) = (self.wide(b)?, self.wide(y)?);
                 let inverse = self.op(Op::Unary(Unary::Recip, divisor))?;
+                self.unbounded.insert(inverse);
                 let along_divisor = self.product(-1.0, &[y, inverse])?;
                 self.combine(&[(a, inverse), (b, along_divisor)])
             }
@@ -214,12 +227,26 @@ impl Pass<'_> {
                 One => Is(self.wide(slope)?),
                 Is(tangent) => {
                     let slope = self.wide(slope)?;
-                    Is(self.op(Op::Binary(Binary::Mul, tangent, slope))?)
+                    Is(self.chain(tangent, slope)?)
                 }
                 other => other,
             };
             self.sum(total, term)
         })
+    }
+
+    /// `tangent * slope`, in which 0 outweighs infinity. A sigmoid whose power has overflowed is flat,
+    /// as is the square root of a number that was clamped to 0.
+    fn chain(&mut self, tangent: Value, slope: Value) -> Result<Value, Error> {
+        let mut product = self.op(Op::Binary(Binary::Mul, tangent, slope))?;
+        for (factor, other) in [(tangent, slope), (slope, tangent)] {
+            if self.unbounded.contains(&other) {
+                let zero = self.number(0.0)?;
+                let is_zero = self.op(Op::Compare(Compare::Eq, factor, zero))?;
+                product = self.op(Op::Select(is_zero, zero, product))?;
+            }
+        }
+        Ok(product)
     }
 
     fn sum(&mut self, a: Tangent, b: Tangent) -> Result<Tangent, Error> {
@@ -267,6 +294,11 @@ impl Pass<'_> {
     }
 
     fn op(&mut self, op: Op) -> Result<Value, Error> {
-        Ok(self.builder.push(op)?[0])
+        let is_unbounded = op.operands().iter().any(|operand| self.unbounded.contains(operand));
+        let result = self.builder.push(op)?[0];
+        if is_unbounded {
+            self.unbounded.insert(result);
+        }
+        Ok(result)
     }
 }

@@ -10,6 +10,7 @@
 
 mod builder;
 mod copy;
+mod dependence;
 mod derivative;
 mod error;
 mod kernel;
@@ -21,6 +22,7 @@ mod types;
 mod typing;
 mod verify;
 
+pub use dependence::Dependence;
 pub use error::Error;
 pub use kernel::Kernel;
 pub use options::{CacheLevel, MemoryOrder, MemoryScope, Redux};

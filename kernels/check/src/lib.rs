@@ -36,6 +36,7 @@ pub fn check_on(devices: &[Device], variant: &Variant, model: Model) {
     let arch = devices.first().expect("there is a device").arch();
     let inputs = variant.inputs(arch);
     assert!(!inputs.is_empty(), "`{}` was not built for {arch}", variant.name());
+    let learns = variant.fields().iter().any(|field| field.is_learned);
     for (dtype, head_dim) in inputs {
         let precision = if dtype == Dtype::F16 { Precision::F16 } else { Precision::Bf16 };
         let sizes =
@@ -48,7 +49,8 @@ pub fn check_on(devices: &[Device], variant: &Variant, model: Model) {
             let is_jagged = layout.q_offsets.is_some();
             let problem = Problem::random_in(layout, sizes, precision).with_dout().with_dlse();
             let problem = Problem { causal: !is_jagged, model: Some(model.clone()), ..problem };
-            let run = Run { variant: Some(variant), deterministic: !is_jagged, ..Run::default() };
+            let deterministic = !is_jagged && !learns;
+            let run = Run { variant: Some(variant), deterministic, ..Run::default() };
             let expected = Expected::new(&problem);
             devices.iter().for_each(|device| _ = run.check_against(device, &problem, &expected));
         }

@@ -2,7 +2,7 @@
 
 use tlx_kernels::{Alignment, Attention, Blocks, Gradients, Scheduler, Variant};
 use tlx_reference::{Attention as Problem, Expected, Precision};
-use tlx_runtime::{Buffer, Device, Kernel, Result, bf16, f16};
+use tlx_runtime::{Buffer, Device, Error, Kernel, Result, bf16, f16};
 
 use crate::arguments::Arguments;
 use crate::{Fenced, Half};
@@ -48,6 +48,8 @@ pub struct Results {
     pub gradients: [Vec<f64>; 3],
     /// Those of the variant's learned tensors.
     pub learned: Vec<(String, Vec<f64>)>,
+    /// What the device found wrong with the arguments, in each pass.
+    pub faults: Vec<String>,
 }
 
 impl Run<'_> {
@@ -66,6 +68,7 @@ impl Run<'_> {
 
     pub fn check_against(self, device: &Device, problem: &Problem, expected: &Expected) -> Results {
         let results = self.results(device, problem);
+        assert!(results.faults.is_empty(), "{}", results.faults[0]);
         let mut verdict = expected.check_forward(&results.out, &results.lse);
         if problem.dout.is_some() {
             verdict = verdict.and_then(|()| expected.check_backward(&results.gradients));
@@ -166,6 +169,7 @@ impl Run<'_> {
             it.forward(device, out.view(), lse.view())
         })?;
         let mut results = Results { out: out.read_wide(), lse: lse.read(), ..Results::default() };
+        results.faults.extend(fault(device)?);
         let Some(dout) = &problem.dout else { return Ok(results) };
 
         let (dout, dq) = (tensor(&outputs, 6, dout), tensor(&queries, 8, &[]));
@@ -180,6 +184,7 @@ impl Run<'_> {
         self.with_scratch(device, attention, attention.backward_scratch_bytes(device)?, |it| {
             it.backward(device, out.view(), lse.view(), gradients)
         })?;
+        results.faults.extend(fault(device)?);
         results.gradients = [dq, dk, dv].map(|gradient| gradient.read_wide());
         results.learned = learned().map(|(name, it)| (name.to_string(), it.read_wide())).collect();
         Ok(results)
@@ -199,5 +204,13 @@ impl Run<'_> {
         pass(attention.scratch(scratch.view()))?;
         scratch.read();
         Ok(())
+    }
+}
+
+/// Waits for a pass, and gives what it found wrong with its arguments.
+fn fault(device: &Device) -> Result<Option<String>> {
+    match device.synchronize() {
+        Err(error @ Error::EarlierArgument { .. }) => Ok(Some(error.to_string())),
+        other => other.map(|()| None),
     }
 }

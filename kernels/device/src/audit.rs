@@ -1,4 +1,4 @@
-//! A kernel that holds what a variant states about blocks against its mask. The host runs it before
+//! A kernel that holds what a variant states about blocks against its mask. The host runs it with
 //! each pass on the simulator.
 
 use tlx::*;

@@ -7,6 +7,7 @@ use tlx_abi::Arch;
 
 use crate::audit::audit;
 use crate::backward::{self, RowsConfig};
+use crate::guard::tables;
 use crate::rules::{Cut, Features, Rules};
 use crate::{Pass, Problem, Variant, forward};
 
@@ -69,6 +70,10 @@ fn companions<V: Variant>((name, arch, pass): &Member) -> Vec<Member> {
     let (features, mut all) = (found.get(), Vec::new());
     if features.masks || features.narrows {
         all.push((format!("{name}_audit"), *arch, audit::<V>(&cut)));
+    }
+    let has_axes = params.iter().any(|param| param.name.ends_with("_shape0"));
+    if has_axes && !is_backward {
+        all.push((format!("{name}_tables"), *arch, tables::<V>(&cut)));
     }
     if features.has_sink && is_backward {
         all.push((format!("{name}_sinks"), *arch, backward::sinks::<V>(&cut)));

@@ -22,17 +22,22 @@ mod family;
 #[doc(hidden)]
 pub mod forward;
 #[doc(hidden)]
+pub mod guard;
+#[doc(hidden)]
 pub mod low_precision;
 mod mask;
 mod polynomial;
 mod position;
 mod problem;
+mod reading;
 mod resident;
 mod rules;
 mod schedule;
 mod softmax;
 #[doc(hidden)]
 pub mod sparse;
+#[doc(hidden)]
+pub mod strided;
 mod table;
 mod tiles;
 mod variant;

@@ -61,6 +61,8 @@ pub struct At {
     /// What the block covers.
     pub area: Area,
     pass: Pass,
+    /// Whether all that is derived from the positions comes from `query` and `key`.
+    is_traceable: bool,
 }
 
 /// The scores of one tile, which it takes a block at a time. It has the fields of its [`Area`] too.
@@ -88,12 +90,14 @@ pub struct Visit {
     pub block: I32,
     /// In the backward pass, which query head of the tile's group it is of.
     pub member: I32,
+    /// In the forward pass, a bit for each 128 queries of the tile that have no use for the block.
+    pub(crate) idle: I32,
 }
 
 impl Visit {
     /// A block of the tile's own head, or of the first of its group.
     pub fn new(block: I32) -> Self {
-        Self { block, member: val(0) }
+        Self { block, member: val(0), idle: val(0) }
     }
 
     /// The same block of another head of the group.
@@ -142,12 +146,20 @@ impl At {
         let rows = row + arange(shape[0]).expand_dims(1);
         let (query, key) = pass.orient((rows, column + arange(shape[1]).expand_dims(0)));
         let area = Area::new(sequence, pass, row..row + shape[0], column..column + shape[1]);
-        Self { query, key, unit, area, pass }
+        Self { query, key, unit, area, pass, is_traceable: false }
+    }
+
+    /// Gives up speed, for code that follows or replaces `query` and `key`.
+    pub(crate) fn traceable(self) -> Self {
+        Self { is_traceable: true, ..self }
     }
 
     /// How far each key lies before the one that its query stands at: `query + shift - key`. It takes
     /// one addition for each score, where converting that integer would take two instructions more.
     pub fn distance(self) -> Tile<f32> {
+        if self.is_traceable {
+            return (self.query + self.shift - self.key).to();
+        }
         let width = self.pass.orient((self.query, self.key)).1.shape()[1];
         let first = arange(CONVERTED_COLUMNS).expand_dims(0);
         let (near, step) = match self.pass {

@@ -3,7 +3,7 @@
 use tlx::*;
 
 /// The launch arguments that size an attention problem. Offsets and used lengths are clamped, so
-/// wrong ones give wrong results but never an access out of bounds.
+/// wrong ones never cause an access out of bounds. The [guard](crate::guard) reports them.
 #[derive(Clone, Copy, Parameter, State)]
 pub struct Problem {
     pub(crate) batch: I32,
@@ -13,7 +13,7 @@ pub struct Problem {
     pub(crate) q: Side,
     pub(crate) k: Side,
     /// How many of its keys each sequence uses, or null for all.
-    k_used: Ptr<i32>,
+    pub(crate) k_used: Ptr<i32>,
     /// Whether one dense query serves every sequence.
     pub(crate) shared_q: Bool,
     /// The positive factor on the scores.
@@ -79,6 +79,11 @@ impl Side {
         let is_listed = self.is_jagged() & (sequence >= 0) & (sequence <= batch);
         let outer = select(sequence < 0, 0, self.rows);
         (self.offsets + sequence).load_masked(is_listed, outer).clamp(0, self.rows)
+    }
+
+    /// The offsets at `index` as the caller gave them, or 0 where there is none.
+    pub fn stated_offset(self, index: Tile<i32>, batch: I32) -> Tile<i32> {
+        (self.offsets + index).load_masked(self.is_jagged() & (index <= batch), 0)
     }
 
     pub fn span(self, sequence: I32, batch: I32, head: I32) -> Span {

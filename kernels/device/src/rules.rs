@@ -5,6 +5,7 @@ use std::ops::Range;
 use tlx::*;
 
 use crate::mask::Mask;
+use crate::reading::Reading;
 use crate::work::Work;
 use crate::{Area, At, Pass, Problem, Sequence, Strip, Variant, Visit};
 
@@ -70,6 +71,7 @@ impl<V: Variant> Rules<V> {
         let strip = self.whole(Work::end(self.problem)).strip();
         let at = At::new(strip.sequence, self.cut.pass, val(1.0), (val(0), val(0)), shape);
         let scores = zeros(shape);
+        check_methods(variant, scores, at.traceable(), self.problem.scale);
         let weigh =
             |x| variant.activation(variant.score(x, at), at).unwrap_or(variant.score(x, at));
         Features {
@@ -142,9 +144,9 @@ impl<V: Variant> Rules<V> {
         }
         if work.k.len > 0 {
             let (mask, group) = (self.whole(work), self.problem.group());
-            let Visit { block, member } = self.variant.visit(mask.strip(), entry);
+            let Visit { block, member, idle } = self.variant.visit(mask.strip(), entry);
             let last = (mask.extents().1 - 1) / self.cut.block;
-            visit = Visit::new(block.clamp(0, last)).of_member(member.clamp(0, group - 1));
+            visit = Visit { block: block.clamp(0, last), member: member.clamp(0, group - 1), idle };
         }
         visit
     }
@@ -172,4 +174,27 @@ impl<V: Variant> Rules<V> {
             Pass::Backward => self.variant.queries(area),
         }
     }
+}
+
+/// Refuses the methods that would give wrong results when they run on one block at a time, or wrong
+/// gradients.
+fn check_methods<V: Variant>(variant: V, scores: Tile<f32>, at: At, scale: F32) {
+    let rule = "a variant sees one block of scores at a time, so it must treat each by itself";
+    let drop_out = || Reading::WithoutGradient("dropout").during(|| variant.dropout(scores, at));
+    let methods: [&dyn Fn() -> Tile<f32>; 4] = [
+        &|| variant.score(scores, at),
+        &|| variant.activation(scores, at).unwrap_or(scores),
+        &|| variant.visible(at).map_or(scores, Tile::to),
+        &drop_out,
+    ];
+    for method in methods {
+        dependence(scores, rule, method);
+        dependence(at.query, rule, method);
+        dependence(at.key, rule, method);
+    }
+    assert!(
+        dependence(scores, rule, drop_out) == Dependence::Proportional,
+        "`dropout` must multiply each weight by a factor that does not depend on it"
+    );
+    let _ = Reading::WithoutGradient("unit").during(|| variant.unit(scale));
 }

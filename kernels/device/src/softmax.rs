@@ -7,6 +7,12 @@ use tlx::*;
 /// The partial sums kept for each row. Threads that share a row then add up only at its end.
 const PARTIAL_SUMS: usize = 8;
 
+/// In powers of two. From here down, `f32` has no bit left for a score's fraction.
+const FLOOR: f32 = -16_777_216.0;
+
+/// The sums that the rounding of a huge maximum may leave. Without it, a row's greatest weight is 1.
+const SOUND_SUMS: [f32; 2] = [1.0 / 256.0, 1e30];
+
 /// The running maximum and sum of each row, over the blocks of scores seen so far.
 #[derive(Clone, Copy, State)]
 pub struct Softmax {
@@ -28,6 +34,12 @@ impl Softmax {
         Self { scale: scale * LOG2_E, max, sums, lift: 0.0 }
     }
 
+    /// Gives no weight to scores far below [`FLOOR`], which stand for a mask. As a row's maximum, such
+    /// a score's rounding would overflow the weights.
+    pub(crate) fn floored(self) -> Self {
+        Self { max: full(self.max.shape(), FLOOR), ..self }
+    }
+
     /// Makes all weights `2^lift` times as large, so that they fill the range of a narrow type. The
     /// final division makes up for it.
     pub(crate) fn lifted(self, lift: f32) -> Self {
@@ -47,10 +59,14 @@ impl Softmax {
 
     /// A softmax that has seen one block of `scores`, and their weights.
     pub fn start(scores: Tile<f32>, scale: F32) -> (Self, Tile<f32>) {
-        let mut softmax = Self::new(scores.shape()[0], scale);
-        softmax.max = softmax.max.max(scores.reduce_max(1) * softmax.scale);
-        let weights = softmax.weights(scores);
-        (softmax, weights)
+        Self::new(scores.shape()[0], scale).first_block(scores)
+    }
+
+    /// [`Softmax::start`], for a softmax that has seen nothing.
+    pub(crate) fn first_block(mut self, scores: Tile<f32>) -> (Self, Tile<f32>) {
+        self.max = self.max.max(scores.reduce_max(1) * self.scale);
+        let weights = self.weights(scores);
+        (self, weights)
     }
 
     /// Raises each row's maximum to cover `scores`. Returns the factor by which the row's earlier
@@ -99,9 +115,12 @@ impl Softmax {
     }
 
     /// The factor that normalises each row, and its natural log of the sum of exponentials. A row
-    /// that saw no key gets 0 and `-inf`.
+    /// that saw no key gets 0 and `-inf`. One whose scores are too large for `f32` to tell their
+    /// weights gets NaN.
     pub fn finish(self) -> (Tile<f32>, Tile<f32>) {
         let sum = self.sums.reduce_sum(1);
+        let is_huge = (self.max.abs() > -FLOOR) & (self.max > f32::MIN);
+        let sum = select(is_huge & ((sum < SOUND_SUMS[0]) | (sum > SOUND_SUMS[1])), f32::NAN, sum);
         (select(sum == 0.0, 0.0, sum.recip()), (self.max + sum.log2()) * LN_2)
     }
 }

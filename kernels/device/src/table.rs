@@ -2,9 +2,13 @@
 
 use tlx::*;
 
+use crate::reading::Reading;
+
 /// A contiguous tensor of `N` axes, which the host passes under the name of its field.
 ///
-/// Each index is clamped to its axis. So no access is out of bounds, and an axis of extent 1 repeats.
+/// Each index is clamped to its axis, so no access is out of bounds, and an axis of extent 1 repeats.
+/// Any other axis must reach the index of each head, sequence, query or key, or the call fails. Only
+/// an index that varies with both the query and the key, such as a distance, may rely on the clamp.
 #[derive(Clone, Copy, Parameter, State)]
 pub struct Table<T: Element, const N: usize> {
     data: Ptr<T>,
@@ -29,6 +33,15 @@ impl<T: Element, const N: usize> Table<T, N> {
         I::Kind::pointer(self.data, index.locate(self.shape)).load()
     }
 
+    /// Makes a call fail and name this table, unless `is_met` holds for each query or for each key.
+    /// Only a small kernel of its own runs the closure, so it costs the pipelines nothing.
+    pub fn require(self, is_met: impl FnOnce() -> Tile<bool>) {
+        const { assert!(N > 0, "a table of no axes has no element for each query or key") };
+        if let Reading::Checked(coverage) = Reading::current() {
+            coverage.require(is_met(), self.shape[0]);
+        }
+    }
+
     /// The extent of each axis, which is at least 1.
     pub fn shape(self) -> [I32; N] {
         self.shape
@@ -38,9 +51,15 @@ impl<T: Element, const N: usize> Table<T, N> {
 impl<const N: usize> Learned<N> {
     /// As [`Table::at`]. Gradients come from its uses in [`score`](crate::Variant::score),
     /// [`activation`](crate::Variant::activation) and [`sink`](crate::Variant::sink), where it must
-    /// not stand under a device `if`.
+    /// not stand under a device `if`. It is refused in [`unit`](crate::Variant::unit) and in
+    /// [`dropout`](crate::Variant::dropout).
     #[track_caller]
     pub fn at<I: Index<N>>(self, index: I) -> Value<f32, I::Kind> {
+        if let Reading::WithoutGradient(method) = Reading::current() {
+            panic!(
+                "a `Learned` gets no gradient from `{method}`; read it in `score`, or make it a `Table`"
+            );
+        }
         let place = index.locate(self.shape);
         let value = I::Kind::pointer(self.data, place).load();
         on_gradient(value, move |gradient| accumulate(self.gradient, place, gradient))
@@ -85,6 +104,9 @@ pub trait Addressing: Kind {
 
 impl Addressing for Scalar {
     fn advance(offset: &mut Offset, index: I32, extent: I32, stride: I64) {
+        if let Reading::Checked(coverage) = Reading::current() {
+            coverage.check_scalar(index, extent);
+        }
         offset.scalar += index.clamp(0, extent - 1).to::<i64>() * stride;
     }
 
@@ -95,6 +117,12 @@ impl Addressing for Scalar {
 
 impl Addressing for Tiled {
     fn advance(offset: &mut Offset, index: Tile<i32>, extent: I32, stride: I64) {
+        let is_relative = matches!(*index.shape(), [rows, columns, ..] if rows > 1 && columns > 1);
+        if let Reading::Checked(coverage) = Reading::current()
+            && !is_relative
+        {
+            coverage.check_tile(index, extent);
+        }
         let step = index.clamp(0, extent - 1).to::<i64>() * stride;
         offset.tile = Some(offset.tile.map_or(step, |earlier| earlier + step));
     }

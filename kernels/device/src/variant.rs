@@ -10,11 +10,12 @@ use crate::{Area, At, Sequence, Strip, Visit};
 /// nothing. `docs/variants.md` is the manual.
 ///
 /// Every variant also obeys the causal mask and the window that a launch chooses. Its methods run on
-/// whole blocks, so they also meet hidden positions and those past the end of a sequence.
+/// whole blocks, so they also meet hidden positions and those past the end of a sequence. One that
+/// combines the scores of a block, as a sum over its keys would, is refused.
 #[allow(unused_variables)]
 pub trait Variant: Copy + Parameter + State {
     /// Changes each `score`, which is `scale * q·k`. The backward pass is derived from it, unless
-    /// [`with_slopes`] states the derivative.
+    /// [`with_slopes`] states the derivative. A result below -10^7, such as -1e9, hides its key.
     fn score(self, score: Tile<f32>, at: At) -> Tile<f32> {
         score
     }
@@ -35,8 +36,8 @@ pub trait Variant: Copy + Parameter + State {
         None
     }
 
-    /// Multiplies each weight by a factor, after the normalisation. The factor must not depend on the
-    /// weight, and gets no gradient.
+    /// Multiplies each weight by a factor, after the normalisation. A factor that depends on the
+    /// weight or on a [`Learned`](crate::Learned) is refused.
     fn dropout(self, weights: Tile<f32>, at: At) -> Tile<f32> {
         weights
     }

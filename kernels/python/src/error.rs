@@ -21,6 +21,9 @@ pub fn exception(error: Error) -> PyErr {
     let message = error.to_string();
     match error {
         Error::Argument { .. } | Error::Bundle(_) => PyValueError::new_err(message),
+        Error::EarlierArgument { name, .. } => {
+            PyValueError::new_err(message.replacen(&name, flash_attn_name(&name), 1))
+        }
         Error::Simulation(_) => SimulationError::new_err(message),
         Error::Timeout(_) => KernelTimeout::new_err(message),
         _ => PyRuntimeError::new_err(message),
@@ -34,5 +37,15 @@ pub fn exception_on(device: &Device, error: Error) -> PyErr {
             SimulationError::new_err(error.to_string())
         }
         error => exception(error),
+    }
+}
+
+/// The function that made an earlier call is not known, so its arguments get the usual names.
+fn flash_attn_name(name: &str) -> &str {
+    match name {
+        "q_offsets" => "cu_seqlens_q",
+        "k_offsets" => "cu_seqlens_k",
+        "k_used" => "seqused_k",
+        other => other,
     }
 }

@@ -11,7 +11,7 @@ use crate::problem::Problem;
 ///
 /// Blocks count from the start of each sequence. Their tensors are contiguous, and their axes of
 /// batch and heads may have an extent of 1, which repeats. On a jagged side they must cover the
-/// longest sequence.
+/// longest sequence, or the call [fails](Attention#faults-that-only-the-device-sees).
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Blocks<'a> {

@@ -12,9 +12,9 @@ use tlx_runtime::{Arg, Device, Kernel, Result, Tensor};
 use crate::checks::refuse;
 use crate::problem::{MAX_COUNT, Problem, Side};
 use crate::scratch::Parts;
-use crate::selection::{Build, Role, Wanted};
+use crate::selection::{Build, Role, Wanted, small_kernel};
 use crate::shipped::KERNELS;
-use crate::{Attention, Scheduler, Variant, offsets, own};
+use crate::{Attention, Scheduler, Variant, own};
 
 /// The rows of the smallest block.
 const BLOCK: usize = 128;
@@ -75,10 +75,9 @@ impl<'a> Sparse<'a> {
         Ok(self.parts()?.bytes())
     }
 
-    /// Writes the lists, and gives `pass` the attention that visits them.
-    pub fn run(&self, pass: impl FnOnce(Attention) -> Result<()>) -> Result<()> {
+    /// Writes the lists, and gives `pass` the problem that visits them.
+    pub fn run(&self, pass: impl FnOnce(&Problem) -> Result<()>) -> Result<()> {
         let Self { device, problem, blocks, kernel, .. } = *self;
-        offsets::check_if_asked(device, problem)?;
         let role = if self.is_backward { "backward" } else { "forward" };
         let list = helper(&format!("list_{role}_{}x{}", kernel.tile_rows, self.block_rows()))?;
         let ([slots, heads, width], side) = (self.lists_shape(), self.tiled_side());
@@ -99,7 +98,7 @@ impl<'a> Sparse<'a> {
             unsafe { list.launch(device, [(slots * heads) as u32, 1, 1], &args) }?;
             let mut attention = self.pipeline(&given);
             attention.options.scratch = scratch.part::<u8>(PIPELINE)?.map(Tensor::untyped);
-            pass(attention)
+            pass(&Problem::of(&attention)?)
         })
     }
 
@@ -166,6 +165,5 @@ fn count(number: usize) -> Arg<'static> {
 
 /// One of the small kernels.
 fn helper(kind: &str) -> Result<&'static Kernel> {
-    let found = KERNELS.iter().find(|(name, _)| name.strip_prefix("sparse_") == Some(kind));
-    found.map(|it| it.1).ok_or_else(|| refuse("q", format!("this build has no `sparse_{kind}`")))
+    small_kernel(&format!("sparse_{kind}"))
 }

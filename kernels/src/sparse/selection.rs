@@ -56,7 +56,7 @@ impl Attention<'_> {
         let (problem, mask) = (Problem::of(self)?, mask.untyped());
         let (written, parts) = (bytes("mask", mask)?, parts(&problem, selection, mask.shape())?);
         problem.check_places(device, &[], &[("mask", &mask)])?;
-        offsets::check_if_asked(device, &problem)?;
+        offsets::check_if_asked(device, &problem, false)?;
         if has_no_scores(&problem) || problem.out.batch.is_none() {
             // No CTA writes the rows past a sequence's end.
             device.zero(written)?;

@@ -11,6 +11,7 @@ use tlx_abi::Arch;
 
 use super::function::Function;
 use super::watchdog::Watchdogs;
+use crate::alarm::Alarms;
 use crate::cache::KernelCache;
 use crate::{Error, Result};
 
@@ -26,6 +27,7 @@ pub(crate) struct Gpu {
     pub arch: Arch,
     pub sm_count: u32,
     pub watchdogs: Watchdogs,
+    pub alarms: Alarms,
     pub(super) driver_version: i32,
     pub(super) has_memory_pools: bool,
     pub(super) functions: KernelCache<Function>,
@@ -75,6 +77,7 @@ impl Gpu {
             arch,
             sm_count: query(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             watchdogs: Watchdogs::default(),
+            alarms: Alarms::default(),
             driver_version,
             has_memory_pools: query(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0,
             functions: KernelCache::default(),

@@ -1,5 +1,6 @@
 //! The CUDA backend. Only this module calls the driver.
 
+mod alarm;
 mod context;
 mod function;
 mod memory;

@@ -3,10 +3,10 @@
 
 use std::ops::Range;
 
-use tlx_kernels::{Attention, Gradients, Scheduler};
+use tlx_kernels::{Attention, Gradients};
 use tlx_reference::Precision::{Bf16, F16};
 use tlx_reference::{Attention as Problem, Layout};
-use tlx_runtime::{Arch, Buffer, Device, Result, Rule, Tensor, bf16};
+use tlx_runtime::{Arch, Buffer, Device, Result, Tensor, bf16};
 use tlx_tests::{Target, on_each_target};
 
 use crate::problems::{ONE_HEAD, causal, dense, jagged, laid_out, shared};
@@ -21,7 +21,8 @@ on_each_target!(
     addresses_beyond_32_bits,
     more_sequences_than_a_grid_axis_holds,
     grouped_heads_and_sliced_keys,
-    offsets_that_fall_or_overrun,
+    scales_of_zero_and_below,
+    scores_beyond_the_bits_of_f32,
 );
 
 fn is_zero(elements: &[f64]) -> bool {
@@ -223,27 +224,25 @@ fn grouped_heads_and_sliced_keys(target: Target) {
     assert!(strided.results(&device, &problem) == Run::deterministic().results(&device, &problem));
 }
 
-/// The results mean nothing, but each pass must end, and stay within its tensors.
-fn offsets_that_fall_or_overrun(target: Target) {
-    // Sequences that overlap race for their rows.
-    let device = target.device_allowing(&[Rule::Race, Rule::RedundantStore]);
-    let good = causal(jagged(Bf16, ONE_HEAD, &[0, 100, 150, 280], &[0, 100, 150, 280]));
-    let bad = [
-        vec![0, 280, 10, 280],
-        vec![270, 140, 5, 0],
-        vec![0, 100, 5000, 281],
-        vec![-1, i32::MIN, i32::MAX, -300],
-    ];
-    let zigzag = Run { scheduler: Some(Scheduler::Zigzag), ..Run::default() };
-    for (turn, offsets) in bad.iter().enumerate() {
-        let (own, other) = (Some(offsets.clone()), Some(bad[(turn + 1) % bad.len()].clone()));
-        let k_used = Some(vec![i32::MAX, -5, 131]);
-        for (run, layout) in [
-            (Run::default(), Layout { q_offsets: own.clone(), k_used, ..good.layout.clone() }),
-            (Run::deterministic(), Layout { k_offsets: own.clone(), ..good.layout.clone() }),
-            (zigzag, Layout { q_offsets: other, k_offsets: own, ..good.layout.clone() }),
-        ] {
-            run.results(&device, &Problem { layout, ..good.clone() });
-        }
+fn scales_of_zero_and_below(target: Target) {
+    let device = target.device();
+    let strided = Run { strided: true, ..Run::default() };
+    for scale in [-0.125, 0.0] {
+        let problem = causal(jagged(Bf16, [2, 1, 72], &[1, 40, 150], &[0, 140, 200]));
+        strided.check(&device, &Problem { scale, ..problem.with_dlse() });
+        check(&device, &Problem { scale, ..dense(F16, [1, 1, 64], [2, 33, 130]) });
+        check(&device, &Problem { scale, ..shared(Bf16, ONE_HEAD, 5, &[0, 9, 30]) });
+    }
+}
+
+/// The rounding of such a maximum can take all weights to 0, which must not pass for a row without keys.
+fn scores_beyond_the_bits_of_f32(target: Target) {
+    let device = target.device();
+    for precision in [Bf16, F16] {
+        let mut problem =
+            Problem { dout: None, scale: 1e8, ..dense(precision, ONE_HEAD, [1, 128, 1]) };
+        problem.v.fill(1.0);
+        let out = Run::default().results(&device, &problem).out;
+        assert!(out.iter().all(|it| !it.is_finite() || (it - 1.0).abs() < 0.01), "{out:?}");
     }
 }

@@ -8,13 +8,14 @@ use tlx_kernels::Variant;
 
 use crate::models::*;
 
-fn models() -> [(&'static str, Model); 11] {
+fn models() -> [(&'static str, Model); 12] {
     [
         ("alibi", alibi()),
         ("soft_cap", soft_cap()),
         ("dropout", with_dropout(Model::softmax(|score, _| score), 0.3)),
         ("bias", bias()),
         ("sinks", sinks()),
+        ("lowered", lowered()),
         ("silu", silu()),
         ("first_and_recent", first_and_recent()),
         ("prefix_lm", prefix_lm()),

@@ -52,6 +52,7 @@ macro_rules! match_their_models {
 match_their_models!(
     bias,
     sinks,
+    lowered,
     silu,
     first_and_recent,
     prefix_lm,
@@ -59,7 +60,38 @@ match_their_models!(
     learned_temperature,
     checkerboard
 );
-on_each_target!(skipped_blocks_keep_dq_deterministic, sinks_serve_rows_without_keys);
+on_each_target!(
+    skipped_blocks_keep_dq_deterministic,
+    sinks_serve_rows_without_keys,
+    scores_that_are_lowered_by_much_are_hidden,
+    a_sigmoid_whose_power_overflows_has_finite_gradients,
+    learned_gradients_are_not_deterministic,
+);
+
+fn scores_that_are_lowered_by_much_are_hidden(target: Target) {
+    let variant = variant("lowered");
+    for by in [1e30, f32::MAX.into()] {
+        let problem =
+            problem(Layout::default(), Precision::F16, [140, 140, 64], models::lowered_by(by));
+        Run { variant: Some(&variant), ..Run::default() }.check(&target.device(), &problem);
+    }
+}
+
+fn a_sigmoid_whose_power_overflows_has_finite_gradients(target: Target) {
+    let model = models::learned_temperature_with([-130.0, 0.5].repeat(10));
+    let problem = problem(Layout::default(), Precision::Bf16, [20, 20, 256], model);
+    let variant = variant("learned_temperature");
+    Run { variant: Some(&variant), ..Run::default() }.check(&target.device(), &problem);
+}
+
+fn learned_gradients_are_not_deterministic(target: Target) {
+    let problem = problem(Layout::default(), Precision::F16, [9, 9, 64], models::sinks());
+    let variant = variant("sinks");
+    let run = Run { variant: Some(&variant), ..Run::deterministic() };
+    let error =
+        run.try_results(&target.device(), &problem).err().expect("it is refused").to_string();
+    assert!(error.contains("`deterministic`") && error.contains("`sinks`"), "{error}");
+}
 
 fn skipped_blocks_keep_dq_deterministic(target: Target) {
     let problem = problem(Layout::default(), Precision::Bf16, [40, 400, 64], models::prefix_lm());

@@ -116,16 +116,29 @@ fn the_generator_gives_the_known_answers_of_philox() {
 
 /// See `tests/kernels/variants.rs`.
 pub fn learned_temperature() -> Model {
+    learned_temperature_with(random(9, 270))
+}
+
+pub fn learned_temperature_with(by_key: Vec<f64>) -> Model {
     let weight = |score: f64, at: &At| {
         let relative = at.get("relative", [own_key(at) - at.key]);
         let score = score * at.get("temperature", []) + relative + at.get("by_key", [at.key]);
         f64::from((at.query + at.key) % 3 > 0) / (1.0 + (-score).exp())
     };
     let model = Model::pointwise(weight).scalar("temperature", 0.75);
-    model.table("relative", &[16], random(8, 16)).table("by_key", &[270], random(9, 270))
+    model.table("relative", &[16], random(8, 16)).table("by_key", &[by_key.len()], by_key)
 }
 
 /// See `tests/kernels/variants.rs`.
 pub fn checkerboard() -> Model {
     Model::mask(|at| (at.query / 128 + at.key / 128 + at.head) % 2 == 0)
+}
+
+/// See `tests/kernels/variants.rs`.
+pub fn lowered_by(by: f64) -> Model {
+    Model::mask(|at| at.key <= at.query && at.query >= 3).scalar("by", by)
+}
+
+pub fn lowered() -> Model {
+    lowered_by(1e9)
 }

@@ -53,7 +53,7 @@ impl<V: Variant> DeviceIterator for Steps<V> {
 
     fn item(&self) -> Step {
         let Self { rules: Rules { problem, features, cut, .. }, work, entry, .. } = *self;
-        let Visit { block, member } = self.rules.visit(work, entry);
+        let Visit { block, member, .. } = self.rules.visit(work, entry);
         let member = if features.lists { member } else { self.member };
         Step { work, problem, features, rows: cut.block, entry, block, member }
     }

@@ -24,7 +24,9 @@ use super::normaliser::Normaliser;
 use super::{RESCALE_SLACK, Tensors};
 use crate::mask::Mask;
 use crate::polynomial::exp2_partly_by_polynomial;
+use crate::rules::Rules;
 use crate::tiles::{Reader, Tiles, Tiling};
+use crate::work::Work;
 use crate::{Pass, Problem, Schedule, Variant};
 
 const HALF_ROWS: usize = 128;
@@ -190,8 +192,9 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let (mut queries, mut blocks) = (self.queries.consumer(), self.blocks.consumer());
         let mut weights = self.weights.consumer();
         let mut late_weights = self.late_weights.map(Ring::consumer);
-        let mut reader = self.tiles.reader();
-        let (mut behind, mut ahead) = (Step::none(), Step::none().next(&mut reader));
+        let (mut reader, rules) = (self.tiles.reader(), self.tiles.rules);
+        let mut behind = Step::none(rules.problem);
+        let mut ahead = behind.next(&mut reader, rules);
         while behind.exists() | ahead.exists() {
             let (mut rest, mut own_queries, mut own_sums) =
                 (blocks.clone(), queries.clone(), sums.clone());
@@ -200,15 +203,19 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 rest = blocks.clone();
                 if behind.exists() {
                     let (v, sum, p) = (rest.wait(), own_sums.claim(), weights.wait());
+                    // An idle half's weights are 0, but that would not hide a NaN in V.
+                    let (is_busy, has_sum) = match rules.features.lists {
+                        true => (behind.is_busy(half), behind.has_sum(half)),
+                        false => (val(true), !behind.is_first),
+                    };
                     let add = |keys: Range<usize>, has_earlier: Bool| {
                         let v = v.slice([keys.start, 0], [keys.len(), head_dim]);
-                        async_dot(
-                            subslice(*p, keys.start, keys.len()),
-                            v,
-                            sum.use_acc(has_earlier),
-                        );
+                        let p = subslice(*p, keys.start, keys.len());
+                        if is_busy {
+                            async_dot(p, v, sum.use_acc(has_earlier));
+                        }
                     };
-                    add(Range { start: 0, end: early_keys }, !behind.is_first);
+                    add(Range { start: 0, end: early_keys }, has_sum);
                     if let Some(late) = &mut late_weights {
                         let _ = late.wait();
                         add(Range { start: early_keys, end: KEYS }, val(true));
@@ -237,7 +244,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 queries = own_queries;
             }
             if ahead.exists() {
-                ahead = ahead.next(&mut reader);
+                ahead = ahead.next(&mut reader, rules);
             }
         }
     }
@@ -340,7 +347,12 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             for _ in val(0)..halves {
                 let (normaliser, sum) = (normalisers.wait().read(), sums.wait());
                 for slot in val(0)..slots {
-                    let tile = local_load(self.sum_slots[sum.index() * slots + slot]) * normaliser;
+                    let mut tile =
+                        local_load(self.sum_slots[sum.index() * slots + slot]) * normaliser;
+                    if self.tiles.rules.features.lists {
+                        // A half that was idle throughout has no sum.
+                        tile = select(normaliser == 0.0, 0.0, tile);
+                    }
                     outputs.acquire().write(tile.to());
                 }
                 weights.claim().publish();
@@ -367,24 +379,41 @@ struct Step {
     is_first: Bool,
     /// The tile's steps after this one, or -1 for no step.
     left: I32,
+    work: Work,
+    /// A bit for each half that has no use for this block, and for each that had none for any before.
+    idle: I32,
+    was_idle: I32,
 }
 
 #[tlx::device]
 impl Step {
-    fn none() -> Self {
-        Self { is_first: val(false), left: val(-1) }
+    fn none(problem: Problem) -> Self {
+        let (work, idle, was_idle) = (Work::end(problem), val(0), val(0));
+        Self { is_first: val(false), left: val(-1), work, idle, was_idle }
     }
 
     fn exists(self) -> Bool {
         self.left >= 0
     }
 
-    fn next(self, reader: &mut Reader) -> Self {
-        if self.left > 0 {
-            Self { is_first: val(false), left: self.left - 1 }
+    fn is_busy(self, half: I32) -> Bool {
+        ((self.idle >> half) & 1) == 0
+    }
+
+    fn has_sum(self, half: I32) -> Bool {
+        ((self.was_idle >> half) & 1) == 0
+    }
+
+    fn next<V: Variant>(self, reader: &mut Reader, rules: Rules<V>) -> Self {
+        let mut next = if self.left > 0 {
+            let was_idle = self.was_idle & self.idle;
+            Self { is_first: val(false), left: self.left - 1, was_idle, ..self }
         } else {
             let work = reader.next();
-            Self { is_first: val(true), left: select(work.is_tile(), work.last - work.lowest, -1) }
-        }
+            let left = select(work.is_tile(), work.last - work.lowest, -1);
+            Self { is_first: val(true), left, work, was_idle: val(-1), ..self }
+        };
+        next.idle = rules.visit(next.work, next.work.lowest + next.left).idle;
+        next
     }
 }

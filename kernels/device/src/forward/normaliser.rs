@@ -17,12 +17,15 @@ pub(super) struct Normaliser {
 #[tlx::device]
 impl Normaliser {
     pub fn new<V: Variant>(rules: Rules<V>, rows: usize) -> Self {
-        Self { softmax: (!rules.features.is_pointwise).then(|| Softmax::new(rows, rules.unit())) }
+        let softmax = (!rules.features.is_pointwise).then(|| Softmax::new(rows, rules.unit()));
+        Self {
+            softmax: softmax.map(|it| if rules.features.transforms { it.floored() } else { it }),
+        }
     }
 
     pub fn start<V: Variant>(rules: Rules<V>, scores: Tile<f32>) -> (Self, Tile<f32>) {
-        let started = (!rules.features.is_pointwise).then(|| Softmax::start(scores, rules.unit()));
-        let (softmax, weights) = started.unzip();
+        let fresh = Self::new(rules, scores.shape()[0]).softmax;
+        let (softmax, weights) = fresh.map(|softmax| softmax.first_block(scores)).unzip();
         (Self { softmax }, weights.unwrap_or(scores))
     }
 

@@ -10,7 +10,8 @@ use super::slots::Slots;
 use crate::rules::{Cut, Rules};
 use crate::{Area, At, Pass, Plain, Problem, Strip, Table, Variant, Visit};
 
-/// The low bits of an entry hold its block, and the others its member.
+/// The low bits of an entry hold its block. The others hold its member in the backward pass, and the
+/// parts of the tile that are idle in the forward pass.
 const BLOCK_BITS: i32 = 23;
 
 /// Visits what [`list`] wrote. With `UNION`, a tile may span blocks that have different lists, and
@@ -65,11 +66,11 @@ impl<const UNION: bool> Variant for Listed<UNION> {
 
     fn visit(self, strip: Strip, entry: I32) -> Visit {
         let word = (self.lists + entry).load();
+        let visit = Visit::new(word & ((1 << BLOCK_BITS) - 1));
         match strip.pass {
+            Pass::Forward if UNION => Visit { idle: word >> BLOCK_BITS, ..visit },
             Pass::Forward => Visit::new(word),
-            Pass::Backward => {
-                Visit::new(word & ((1 << BLOCK_BITS) - 1)).of_member(word >> BLOCK_BITS)
-            }
+            Pass::Backward => visit.of_member(word >> BLOCK_BITS),
         }
     }
 }
@@ -89,16 +90,19 @@ pub(super) fn list(cut: &Cut, problem: Problem, listed: Listed<false>) {
         for first in (blocks.start * members..end).step_by(LANES) {
             let candidate = first + lanes();
             let (block, member) = (candidate / members, candidate % members);
-            let mut is_chosen = full([1, LANES], false);
+            let (mut is_chosen, mut idle) = (full([1, LANES], false), zeros::<i32>([1, LANES]));
             for part in (0..cut.rows).step_by(BLOCK) {
                 let own = full([1, LANES], work.first + part);
                 let (query, key) = cut.pass.orient((own, block * cut.block));
                 let (query, key) = (query >> listed.query_shift, key >> listed.key_shift);
                 let byte = listed.mask.at((strip.batch, strip.head + member, query, key));
-                is_chosen |= (byte != 0) & (own < window.extents().0) & (candidate < end);
+                let chooses = (byte != 0) & (own < window.extents().0) & (candidate < end);
+                is_chosen |= chooses;
+                idle |= (!chooses).to::<i32>() << (part / BLOCK);
             }
             let (before, all) = tally(is_chosen);
-            (row + (count + 1) + before).store_masked(block | (member << BLOCK_BITS), is_chosen);
+            let high = if cut.pass == Pass::Backward { member } else { idle };
+            (row + (count + 1) + before).store_masked(block | (high << BLOCK_BITS), is_chosen);
             count += all;
         }
         row.store(count);

@@ -98,7 +98,7 @@ impl Variant for PrefixLm {
 #[derive(Clone, Copy, Parameter, State)]
 pub struct Documents {
     /// Each key's document, which never falls within a sequence: `[batch, keys]`, or `[1, tokens]` if
-    /// the keys are jagged.
+    /// the keys are jagged. A call in which one falls fails.
     pub documents: Table<i32, 2>,
 }
 
@@ -130,8 +130,9 @@ impl Documents {
 impl Variant for Documents {
     fn visible(self, at: At) -> Option<Tile<bool>> {
         let of = |key: Tile<i32>| self.documents.at((at.batch, at.key_offset + key));
-        let own = at.query + at.shift;
-        Some((own >= 0) & (own < at.keys) & (of(own) == of(at.key)))
+        let (own, last) = (at.query + at.shift, at.keys - 1);
+        self.documents.require(|| of(at.key) <= of((at.key + 1).min(last)));
+        Some((own >= 0) & (own <= last) & (of(own.min(last)) == of(at.key)))
     }
 
     fn all_visible(self, area: Area) -> Bool {

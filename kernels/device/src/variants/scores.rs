@@ -79,7 +79,7 @@ pub struct Silu {
 impl Variant for Silu {
     fn activation(self, score: Tile<f32>, _: At) -> Option<Tile<f32>> {
         let sigmoid = ((score * -LOG2_E).exp2() + 1.0).recip();
-        // The derived slope would multiply 0 by infinity where the power overflows.
+        // One multiply-add, where the derived slope would take five instructions.
         let sigmoid = with_slopes(sigmoid, [(score, sigmoid.mul_add(-sigmoid, sigmoid))]);
         Some(score * self.factor * sigmoid)
     }

@@ -196,13 +196,16 @@ fn defined(
     };
     let left = problem.window.0.map_or(i64::MAX, i64::from);
     let right = if problem.causal { 0 } else { problem.window.1.map_or(i64::MAX, i64::from) };
+    let is_empty = right < -left;
     let mut mask = vec![0; shape.iter().product()];
     for (index, row) in mask.chunks_mut(shape[3]).enumerate() {
         let (sequence, head) = (index / shape[2] / heads, index / shape[2] % heads);
         let queries = tokens(&problem.layout.q_offsets, q_len, sequence);
         let keys = tokens(&problem.layout.k_offsets, k_len, sequence);
         let Some(own) = queries.chunks(rows).nth(index % shape[2]) else { continue };
-        let query = mean(&problem.q, heads, head, own);
+        let until_first = &queries[..=own[0] - queries[0]];
+        let pooled = if right == i64::MAX { own } else { until_first.rchunks(128).next().unwrap() };
+        let query = mean(&problem.q, heads, head, pooled);
         let mut candidates = Vec::new();
         for (block, theirs) in keys.chunks(128).enumerate() {
             // How far a key lies after the one that a query stands at. The last two stand together.
@@ -211,11 +214,15 @@ fn defined(
             };
             let least = ahead(own[own.len() - 1], theirs[0]);
             let most = ahead(own[0], theirs[theirs.len() - 1]);
-            if least <= right && most >= -left {
+            if least <= right && most >= -left && !is_empty {
                 let key = mean(&problem.k, kv_heads, head / (heads / kv_heads), theirs);
                 let score = query.iter().zip(key).map(|(a, b)| a * b).sum::<f64>();
-                let is_forced = diagonal && least <= 0 && most >= 0;
-                candidates.push((block, if is_forced { f64::INFINITY } else { score }));
+                let from_first = ahead(own[0], theirs[0]);
+                let is_forced = (diagonal && least <= 0 && most >= 0) || from_first + 127 > right;
+                match from_first <= right {
+                    true => candidates.push((block, if is_forced { f64::INFINITY } else { score })),
+                    false => row[block] = 1,
+                }
             }
         }
         candidates.sort_by(|a, b| b.1.partial_cmp(&a.1).unwrap());
@@ -238,7 +245,11 @@ fn selections(target: Target) {
         (dense([2 * kv, 2 * kv, 128], [2, 600, 600]), 5, 128, true, [5, 5]),
         (dense([2, 1, 16], [1, 200, 8900]), 3, 128, false, [2, 70]),
         (uneven.clone(), 6, 128, true, [7, 10]),
+        (uneven.clone(), 5, 256, false, [3, 10]),
         (uneven, 1, 256, true, [3, 11]),
+        (Problem { window: (Some(-2), Some(0)), ..windowed.clone() }, 10, 128, true, [11, 11]),
+        (Problem { window: (None, Some(-200)), ..windowed.clone() }, 5, 128, true, [11, 11]),
+        (Problem { window: (None, Some(300)), ..windowed.clone() }, 5, 128, false, [11, 11]),
         (windowed.clone(), 6, 256, true, [6, 11]),
         (windowed, 10, 128, false, [11, 11]),
     ] {

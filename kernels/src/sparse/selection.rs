@@ -5,7 +5,7 @@ use tlx_runtime::{Device, Result, Tensor};
 use super::blocks::{bytes, check_cover};
 use super::{BLOCK, count, elements, has_no_scores, helper, slots};
 use crate::checks::refuse;
-use crate::problem::{Problem, heads_first};
+use crate::problem::{NO_BOUND, Problem, heads_first};
 use crate::scratch::Parts;
 use crate::{Attention, offsets};
 
@@ -49,9 +49,14 @@ impl Attention<'_> {
     /// Enqueues the selection of blocks, which writes a mask for [`Blocks::mask`](crate::Blocks::mask).
     ///
     /// A pair of blocks scores the product of its mean query and its mean key. Each query block of
-    /// each head keeps its best key blocks, and ties go to the lower index. `mask` is contiguous
-    /// `bool` or `u8` of shape `[batch, heads, query_blocks, key_blocks]`, and must cover the longest
-    /// sequence.
+    /// each head keeps its best key blocks, and ties go to the lower index.
+    ///
+    /// Under a causal mask or any right bound, no query's blocks depend on what comes after it. The
+    /// mean is then that of the 128 queries that end with the block's first. The share counts the
+    /// key blocks that this query sees, and any that reaches past its last key is kept unscored.
+    ///
+    /// `mask` is contiguous `bool` or `u8` of shape `[batch, heads, query_blocks, key_blocks]`, and
+    /// must cover the longest sequence.
     pub fn select<T>(&self, device: &Device, selection: Selection, mask: Tensor<T>) -> Result<()> {
         let (problem, mask) = (Problem::of(self)?, mask.untyped());
         let (written, parts) = (bytes("mask", mask)?, parts(&problem, selection, mask.shape())?);
@@ -73,6 +78,7 @@ impl Attention<'_> {
                 ("query_sums", scratch.part::<f32>(QUERY_SUMS)?.into()),
                 ("key_means", scratch.part::<f32>(KEY_MEANS)?.into()),
                 ("key_slots", count(key_slots)),
+                ("looks_back", (problem.window.1 < NO_BOUND).into()),
             ];
             let inputs = [("q", heads_first(self.q)?.into()), ("k", heads_first(self.k)?.into())];
             let args = [&inputs[..], &problem.arguments(), &pooled].concat();

@@ -1,4 +1,7 @@
 //! Stage one of two-stage attention: it pools each block, and keeps the pairs that score highest.
+//!
+//! The queries of a block share one choice. So where the window has a right bound, the choice rests only
+//! on the queries up to the block's first, and on the keys that this one may see.
 
 use std::ops::Range;
 
@@ -28,31 +31,38 @@ struct Pooled {
     /// `[kv_heads, HEAD_DIM, key_slots]`, so that each lane scores a block of its own.
     key_means: Ptr<f32>,
     key_slots: I32,
+    /// Whether a slot sums the [`BLOCK`] queries that end with its first, in place of its own.
+    looks_back: Bool,
 }
 
 /// Its grid has a CTA for each head of each slot: first those of the queries, then those of the keys.
 #[tlx::kernel]
 pub(super) fn pool<T: Half>(q: Desc<T>, k: Desc<T>, problem: Problem, pooled: Pooled) {
     let ring = Ring::new(local_alloc::<T>([BLOCK, HEAD_DIM], 1), 1);
-    let sum = |tensor: Desc<T>, at: Ragged| {
+    let sum = |tensor: Desc<T>, at: Ragged, rows: I32| {
         ring.producer().claim().load(tensor, at);
         let by_vectors = Layout::new().along(1, HEAD_DIM / 8, 8).along(0, 8, 1);
-        require_layout(local_load(*ring.consumer().wait()), &by_vectors).to::<f32>().reduce_sum(0)
+        let block = require_layout(local_load(*ring.consumer().wait()), &by_vectors).to::<f32>();
+        select(arange(BLOCK).expand_dims(1) < rows, block, 0.0).reduce_sum(0)
     };
     let (index, dims) = (program_id(0), arange(HEAD_DIM).expand_dims(0));
     let key_index = index - (num_programs(0) - pooled.key_slots * problem.kv_heads);
     if key_index < 0 {
         let work = Slots::new(problem, Pass::Forward, BLOCK).locate(index);
         if work.is_tile() {
-            (pooled.query_sums + index * HEAD_DIM + dims).store(sum(q, work.q().at(work.first, 0)));
+            let end = select(pooled.looks_back, work.first + 1, work.first + BLOCK);
+            let start = (end - BLOCK).max(0);
+            let total = sum(q, work.q().at(start, 0), end - start);
+            (pooled.query_sums + index * HEAD_DIM + dims).store(total);
         }
     } else {
         let work = Slots::new(problem, Pass::Backward, BLOCK).locate(key_index);
         if work.is_tile() {
-            let rows = (work.k.len - work.first).min(BLOCK).to::<f32>();
+            let rows = (work.k.len - work.first).min(BLOCK);
             let at =
                 (work.k.head * HEAD_DIM + dims) * pooled.key_slots + key_index / problem.kv_heads;
-            (pooled.key_means + at).store(sum(k, work.k.at(work.first, 0)) / rows);
+            let total = sum(k, work.k.at(work.first, 0), rows);
+            (pooled.key_means + at).store(total / rows.to::<f32>());
         }
     }
 }
@@ -98,6 +108,8 @@ struct Row {
     candidates: (I32, I32),
     /// The first and the last key that its queries stand at.
     own_keys: (I32, I32),
+    /// The last key that the right bound leaves to its first query.
+    horizon: I32,
 }
 
 #[tlx::device]
@@ -112,19 +124,23 @@ impl Row {
             start = select(blocks.end > 0, start.min(blocks.start), start);
             end = end.max(blocks.end.min(choice.key_blocks));
         }
+        // Rows that each see nothing would still span some blocks together.
+        end = select(problem.window_right < -problem.window_left, 0, end);
         let own = work.first + rules.whole(work).sequence.shift;
         let (candidates, own_keys) = ((start.min(end), end), (own, own + queries - 1));
-        Self { problem, choice, work, parts, candidates, own_keys }
+        let horizon = own + problem.window_right;
+        Self { problem, choice, work, parts, candidates, own_keys, horizon }
     }
 
     fn score(self, pooled: Pooled) {
         let (Self { problem, work, candidates: (start, end), .. }, dims) =
             (self, arange(RUN).expand_dims(1));
         let first_slot = Slots::new(problem, Pass::Backward, BLOCK).first(work.sequence);
+        let parts = select(pooled.looks_back, 1, self.parts);
         for first in (start..end).step_by(LANES) {
             let (block, mut scores) = (first + lanes(), zeros::<f32>([1, LANES]));
             let slot = first_slot + block.min(end - 1);
-            for run in 0..self.parts * (HEAD_DIM / RUN) {
+            for run in 0..parts * (HEAD_DIM / RUN) {
                 let (part, dim) = (run * RUN / HEAD_DIM, run * RUN % HEAD_DIM);
                 let query = (program_id(0) + part * problem.heads) * HEAD_DIM + dim;
                 let key = (work.k.head * HEAD_DIM + dim + dims) * pooled.key_slots + slot;
@@ -158,6 +174,8 @@ impl Row {
     /// The lowest rank that is kept, and how many blocks of that rank are. It is found bit by bit.
     fn threshold(self) -> (U32, I32) {
         let (start, end) = self.candidates;
+        // How many blocks lie past the horizon depends on how many queries follow the first.
+        let end = end.min((self.horizon + 1).max(0).div_ceil(BLOCK)).max(start);
         let share = self.choice.ratio * (end - start).to::<f32>() * SHY_OF_ONE;
         let quota = share.to::<i32>() + (share > share.to::<i32>().to::<f32>()).to::<i32>();
         let (mut threshold, mut above) = (val(0u32), val(0));
@@ -165,7 +183,8 @@ impl Row {
             let (trial, mut counts) =
                 (threshold | (val(1u32) << bit.to::<u32>()), zeros([1, LANES]));
             for first in (start..end).step_by(LANES) {
-                counts += (self.rank(first + lanes()) >= trial).to::<i32>();
+                let block = first + lanes();
+                counts += ((self.rank(block) >= trial) & (block < end)).to::<i32>();
             }
             // The last trial to fail is the threshold plus one.
             let count: I32 = counts.reduce_sum(1).item();
@@ -178,7 +197,8 @@ impl Row {
     fn is_kept_anyway(self, block: Tile<i32>) -> Tile<bool> {
         let (first, last) = self.own_keys;
         let keys = Range { start: block * BLOCK, end: ((block + 1) * BLOCK).min(self.work.k.len) };
-        (keys.start <= last) & (keys.end > first) & self.choice.keeps_diagonal
+        let is_diagonal = (keys.start <= last) & (keys.end > first);
+        (is_diagonal & self.choice.keeps_diagonal) | (keys.start + (BLOCK - 1) > self.horizon)
     }
 
     fn rank(self, block: Tile<i32>) -> Tile<u32> {

@@ -1,4 +1,4 @@
-"""Hugging Face models on our attention, against the same models on SDPA."""
+"""Hugging Face models on our attention, against the same models on eager attention."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -10,6 +10,7 @@ from conftest import needs_gpu
 from torch import Tensor
 from transformers import (
     AttentionInterface,
+    AttentionMaskInterface,
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
@@ -36,6 +37,10 @@ def decoder(kind: str, device: str, **settings: object) -> PreTrainedModel:
     return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(device).eval()
 
 
+def bare(config: transformers.PreTrainedConfig, device: str) -> PreTrainedModel:
+    return AutoModel.from_config(config, dtype=torch.bfloat16).to(device).eval()
+
+
 def with_attention(model: PreTrainedModel, name: str) -> PreTrainedModel:
     model.set_attn_implementation(name)
     assert model.config._attn_implementation == name
@@ -47,9 +52,9 @@ def check(
     run: Callable[[PreTrainedModel], Tensor],
     run_ours: Callable[[PreTrainedModel], Tensor] | None = None,
 ) -> None:
-    """Against the model in float32, our error is at most twice that of SDPA in bfloat16."""
+    """Against the model in float32, our error is at most twice eager attention's in bfloat16."""
     with torch.no_grad():
-        plain = run(with_attention(model, "sdpa"))
+        plain = run(with_attention(model, "eager"))
         exact = run(deepcopy(model).float())
         found = (run_ours or run)(with_attention(model, OURS))
     error, plain_error = ((result - exact).abs().max().item() for result in (found, plain))
@@ -69,8 +74,8 @@ def test_padded_batches(any_device: str) -> None:
     check(model, lambda it: it(ids, mask).logits[mask.bool()])
     windowed = decoder("mistral", any_device, sliding_window=5)
     check(windowed, lambda it: it(ids[:3], mask[:3]).logits[mask[:3].bool()])
-    encoder = AutoModel.from_config(AutoConfig.for_model("bert", **TINY), dtype=torch.bfloat16)
-    check(encoder.to(any_device).eval(), lambda it: it(ids, mask).last_hidden_state[mask.bool()])
+    encoder = bare(AutoConfig.for_model("bert", **TINY), any_device)
+    check(encoder, lambda it: it(ids, mask).last_hidden_state)
 
 
 def test_packed_batches(any_device: str) -> None:
@@ -81,14 +86,101 @@ def test_packed_batches(any_device: str) -> None:
     def apart(it: PreTrainedModel) -> Tensor:
         return torch.cat([it(part).logits for part in ids.split([7, 1, 22], dim=1)], dim=1)
 
-    def compiled(it: PreTrainedModel) -> Tensor:
-        it = torch.compile(it, fullgraph=True, backend="eager")
-        return it(ids, position_ids=positions, use_cache=False).logits
-
     check(model, apart, lambda it: it(ids, position_ids=positions, use_cache=False).logits)
     check(model, apart, lambda it: it(ids, position_ids=positions, use_cache=True).logits)
     check(model, apart, lambda it: it(ids, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).logits)
-    check(model, apart, compiled)
+    check(
+        model, apart, lambda it: compiled(it)(ids, position_ids=positions, use_cache=False).logits
+    )
+
+
+def compiled(model: PreTrainedModel) -> Callable[..., object]:
+    torch.compiler.reset()
+    return torch.compile(model, fullgraph=True, backend="eager")
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_a_jump_in_the_positions_means_what_the_mask_says(any_device: str, kind: str) -> None:
+    model, ids = decoder(kind, any_device, sliding_window=6), padded(any_device)[0][:1, :20]
+    positions = torch.tensor([[*range(10), *range(50, 60)]], device=any_device)
+    ones = torch.ones_like(ids)
+    for mask, use_cache in [(ones, True), (ones, False), (None, True), (None, False)]:
+        inputs = {"attention_mask": mask, "position_ids": positions, "use_cache": use_cache}
+        check(model, lambda it, inputs=inputs: it(ids, **inputs).logits)
+
+
+def test_the_mask_tells_what_is_causal(any_device: str) -> None:
+    ids = torch.randint(2, 64, (1, 20), device=any_device)
+    sizes = {
+        f"{side}_{name}": 2
+        for side in ("encoder", "decoder")
+        for name in ("layers", "attention_heads")
+    }
+    sizes |= {"d_model": 64, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "num_experts": 2}
+    nllb = bare(AutoConfig.for_model("nllb-moe", vocab_size=64, init_std=0.1, **sizes), any_device)
+    check(nllb, lambda it: it(ids[:, :9], decoder_input_ids=ids).last_hidden_state)
+    clap = transformers.ClapTextModel(transformers.ClapTextConfig(**TINY, initializer_factor=5.0))
+    check(clap.to(any_device, torch.bfloat16).eval(), lambda it: it(ids).last_hidden_state)
+
+
+def test_the_mask_tells_the_window(any_device: str) -> None:
+    ids = torch.randint(2, 64, (1, 20), device=any_device)
+    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    experts |= {"shared_expert_intermediate_size": 16, "experts_implementation": "eager"}
+    for windowed in (True, False):
+        qwen = decoder(
+            "qwen2_moe", any_device, sliding_window=6, use_sliding_window=windowed, **experts
+        )
+        check(qwen, lambda it: it(ids).logits)
+    side = TINY | {"num_key_value_heads": 1, "head_dim": 32, "sliding_window": 6}
+    side |= {"query_pre_attn_scalar": 32}
+    config = transformers.T5GemmaConfig(
+        encoder=side, decoder=side, vocab_size=64, initializer_range=0.15
+    )
+    t5gemma = bare(config, any_device)
+    check(t5gemma, lambda it: it(ids, decoder_input_ids=ids).encoder_last_hidden_state)
+
+
+@pytest.mark.usefixtures("simulator")
+def test_a_window_counts_the_padding() -> None:
+    model, ids = decoder("gemma3_text", "cpu", head_dim=32, sliding_window=6), padded("cpu")[0]
+    ids, mask = ids[:1, :20], torch.tensor([[1] * 8 + [0] * 5 + [1] * 7])
+    with_attention(model, OURS)
+    for run in (model, compiled(model)):
+        with pytest.raises(RuntimeError, match="padding between real tokens"):
+            run(ids, mask, use_cache=False)
+
+    def after_a_prompt(it: PreTrainedModel) -> Tensor:
+        cache = it(ids[:, :13], mask[:, :13]).past_key_values
+        return it(ids[:, 13:14], mask[:, :14], past_key_values=cache).logits
+
+    check(model, after_a_prompt)
+    check(model, lambda it: it(ids[:, :13], mask[:, :13]).logits)
+
+
+@pytest.mark.parametrize("padding", [0, 4])
+@pytest.mark.parametrize("wrap", [lambda it: it, compiled], ids=["eager", "compiled"])
+def test_offsets_beside_a_padding_mask(any_device: str, padding: int, wrap) -> None:
+    model, ids = decoder("llama", any_device), padded(any_device)[0][:1, : 20 + padding]
+    offsets = torch.tensor([0, 7, 20], dtype=torch.int32, device=any_device)
+    mask = (torch.arange(20 + padding, device=any_device) < 20)[None]
+    inputs = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "use_cache": False}
+    check(
+        model,
+        lambda it: torch.cat([it(part).logits for part in (ids[:, :7], ids[:, 7:20])], dim=1),
+        lambda it: wrap(it)(ids, mask, **inputs).logits[:, :20],
+    )
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_compiled_windows_on_packed_batches(any_device: str, use_cache: bool) -> None:
+    model, ids = decoder("mistral", any_device, sliding_window=6), padded(any_device)[0][:1]
+    positions = torch.tensor([[*range(9), *range(15)]], device=any_device)
+    check(
+        model,
+        lambda it: it(ids, position_ids=positions, use_cache=False).logits,
+        lambda it: compiled(it)(ids, position_ids=positions, use_cache=use_cache).logits,
+    )
 
 
 def test_gradients_of_a_padded_batch(any_device: str) -> None:
@@ -103,7 +195,8 @@ def test_gradients_of_a_padded_batch(any_device: str) -> None:
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generation(any_device: str, cache: str) -> None:
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_generation(any_device: str, cache: str, kind: str) -> None:
     ids, mask = padded(any_device)
     settings = transformers.GenerationConfig(
         max_new_tokens=3,
@@ -121,7 +214,21 @@ def test_generation(any_device: str, cache: str) -> None:
         )
         return torch.stack(result.logits)
 
-    check(decoder("llama", any_device), logits)
+    check(decoder(kind, any_device, **{"sliding_window": 6} if kind == "mistral" else {}), logits)
+
+
+def test_a_graph_decodes_with_a_static_cache(any_device: str) -> None:
+    ids, mask = (tensor[:2] for tensor in padded(any_device))
+
+    def step(it: PreTrainedModel, wrap=lambda it: it) -> Tensor:
+        cache = transformers.StaticCache(it.config, 30)
+        it(ids[:, :-1], mask[:, :-1], past_key_values=cache)
+        # As in `generate`, the mask is made outside the graph.
+        embeds = torch.empty(2, 1, 0, dtype=it.dtype, device=any_device)
+        made = transformers.masking_utils.create_masks_for_generate(it.config, embeds, mask, cache)
+        return wrap(it)(ids[:, -1:], made, past_key_values=cache).logits
+
+    check(decoder("llama", any_device), step, lambda it: step(it, compiled))
 
 
 def test_soft_caps_and_dropout(any_device: str) -> None:
@@ -146,8 +253,26 @@ def test_soft_caps_and_dropout(any_device: str) -> None:
 @pytest.mark.usefixtures("simulator")
 def test_what_we_lack_is_refused() -> None:
     ids, _ = padded("cpu")
+    llama, ids = with_attention(decoder("llama", "cpu"), OURS), ids[:1]
     with pytest.raises(NotImplementedError, match="`attention_mask`"):
-        with_attention(decoder("llama", "cpu"), OURS)(ids, torch.ones(4, 1, 24, 24).bool())
+        llama(ids, torch.ones(1, 1, 24, 24).bool())
+    at, offsets = torch.arange(24)[None], torch.tensor([0, 7, 20])
+    for name, inputs in [
+        ("position_ids", {"position_ids": at % 12, "attention_mask": at >= 0}),
+        ("position_ids", {"position_ids": at - (at > 12) * 5}),
+        ("cu_seq_lens_k", {"cu_seq_lens_q": offsets}),
+        (
+            "cu_seq_lens_q",
+            {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "attention_mask": at >= 4},
+        ),
+    ]:
+        with pytest.raises(ValueError, match=f"argument `{name}`"):
+            llama(ids, **inputs)
+    for kind in ("bloom", "mpt"):
+        config = AutoConfig.for_model(kind, **TINY)
+        model = AutoModelForCausalLM.from_config(config, attn_implementation=OURS)
+        with pytest.raises(NotImplementedError, match="computes with its mask as a matrix"):
+            model(ids)
 
 
 @pytest.mark.usefixtures("simulator")
@@ -164,9 +289,10 @@ def test_a_pretrained_model_on_the_simulated_blackwell() -> None:
     def logits(name: str, dtype: torch.dtype) -> Tensor:
         def attend(layer: object, *args: Tensor, **extras: object) -> tuple[Tensor, None]:
             qkv = (tensor.to(dtype) for tensor in args[:3])
-            return AttentionInterface()[name](layer, *qkv, None, **extras)[0].float(), None
+            return AttentionInterface()[name](layer, *qkv, args[3], **extras)[0].float(), None
 
         AttentionInterface.register("narrowed", attend)
+        AttentionMaskInterface.register("narrowed", AttentionMaskInterface()[name])
         with torch.no_grad():
             return with_attention(model.float(), "narrowed")(ids).logits
 

@@ -1,31 +1,47 @@
 """Our attention as an implementation for Hugging Face transformers.
 
-transformers asks for a mask once in each forward pass, and hands it to every layer. Ours is no
-matrix, but a `_Batch`: where the sequences lie.
+The model's mask decides what a query sees, as it does in eager attention. A layer's `is_causal`
+and `sliding_window` are hints for other kernels, and some models have them wrong.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ._call import call
-from ._errors import unsupported
-from ._operators import Attend
+from ._errors import about
+from ._model_mask import (
+    FUNCTION,
+    ModelMask,
+    Tokens,
+    document_offsets,
+    read_mask,
+    real_tokens,
+    refusal,
+)
 from ._passes import Options
+from ._premises import judge_once, require, settle
 from ._scores import built_in
 
-_FUNCTION = "tlx_kernels.register_transformers"
-_NAMES = {"q": "query", "k": "key", "v": "value", "scale": "scaling", "soft_cap": "softcap"}
+_NAMES = {"q": "query", "k": "key", "v": "value", "scale": "scaling", "soft_cap": "softcap"} | {
+    "q_offsets": "cu_seq_lens_q",
+    "k_offsets": "cu_seq_lens_k",
+}
+
+# Sinks, biases, chosen keys and paged caches.
+_UNSUPPORTED = ("s_aux", "position_bias", "indices", "block_indices", "cache")
+
+Run = Callable[[list[Tensor], Tensor | None, Tensor | None, bool], Tensor]
+"""Attention on the inputs, given the offsets of both sides and whether they align top-left."""
 
 
 def register_transformers(name: str = "tlx") -> str:
     """Lets transformers' models take `attn_implementation=name`, and returns `name`.
 
-    It serves causal and bidirectional layers, sliding windows, dropout, soft caps and caches. A
+    It serves causal and bidirectional masks, sliding windows, dropout, soft caps and caches. A
     batch may be padded, by `attention_mask`, or packed, by `position_ids` or `cu_seq_lens_q` and
     `cu_seq_lens_k`. Sinks, biases and other masks raise `NotImplementedError`.
 
@@ -34,100 +50,11 @@ def register_transformers(name: str = "tlx") -> str:
     """
     from transformers import AttentionInterface, AttentionMaskInterface
 
+    if "flash" in name:
+        raise ValueError(about(FUNCTION, "name", "transformers takes `flash` to mean flash-attn"))
     AttentionInterface.register(name, _attention)
-    AttentionMaskInterface.register(name, _describe_batch)
+    AttentionMaskInterface.register(name, read_mask)
     return name
-
-
-class _Tokens(NamedTuple):
-    """The real tokens on one side of a padded batch. No shape depends on the data."""
-
-    order: Tensor
-    """Moves the padding to the end, where it lies outside every sequence."""
-    offsets: Tensor
-
-    def gather(self, tensor: Tensor) -> Tensor:
-        return tensor.flatten(0, 1).index_select(0, self.order)
-
-
-def _real_tokens(is_real: Tensor) -> _Tokens:
-    order = (~is_real).flatten().to(torch.uint8).argsort(stable=True)
-    return _Tokens(order, pad(is_real.sum(1).cumsum(0, dtype=torch.int32), (1, 0)))
-
-
-@dataclass
-class _Batch:
-    padded: tuple[_Tokens, _Tokens] | None = None
-    """The queries, if they stand at keys, and the keys."""
-    documents: Tensor | None = None
-    """The offsets of a packed batch."""
-    may_be_packed: bool = False
-    """The first layer that is given positions must look for documents."""
-    ndim: int = 4
-    """Tells transformers that this mask is finished."""
-
-    def contiguous(self) -> "_Batch":
-        return self
-
-
-def _can_wait(tensor: Tensor) -> bool:
-    """Whether the host may look at the tensor, to find a shorter way."""
-    is_compiling = torch.compiler.is_compiling()
-    return not is_compiling and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def _documents(continues: Tensor) -> Tensor | None:
-    """The offsets, given whether each token but a row's first continues a document."""
-    if _can_wait(continues) and continues.all():
-        return None
-    starts = pad(pad(~continues, (1, 0), value=True).flatten(), (0, 1), value=True)
-    return starts.nonzero().flatten().int()
-
-
-def _describe_batch(
-    batch_size: int,
-    q_length: int,
-    kv_length: int,
-    q_offset: int | Tensor,
-    kv_offset: int,
-    mask_function: Callable[..., Any],
-    attention_mask: Tensor | _Batch | None,
-    device: torch.device,
-    local_size: int | None = None,
-    use_vmap: bool = False,
-    config: object = None,
-    **_: object,
-) -> _Batch:
-    from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
-
-    if isinstance(attention_mask, _Batch):
-        return attention_mask
-    is_local = local_size is not None and kv_offset + kv_length > local_size
-    is_chunked = is_local and local_size == getattr(config, "attention_chunk_size", None)
-    if use_vmap or is_chunked or mask_function.__name__ == "or_mask":
-        raise unsupported(_FUNCTION, "attention_mask", "this model's own mask is not supported")
-
-    keys = torch.arange(kv_offset, kv_offset + kv_length, device=device)
-    is_real = None
-    if attention_mask is not None:
-        is_real = pad(attention_mask[:, kv_offset:], (0, kv_length))[:, :kv_length]
-    has_room = isinstance(q_offset, Tensor) or q_offset + q_length < kv_offset + kv_length
-    if has_room and mask_function is not bidirectional_mask_function:
-        # A static cache holds slots that nothing has filled yet.
-        is_filled = (keys < q_offset + q_length).expand(batch_size, -1)
-        is_real = is_filled if is_real is None else is_real & is_filled
-    if is_real is not None and not (_can_wait(is_real) and is_real.all()):
-        own_keys = torch.arange(q_length, device=device) + (q_offset - kv_offset)
-        queries = _real_tokens(is_real[:, own_keys.clamp(0, kv_length - 1)])
-        return _Batch(padded=(queries, _real_tokens(is_real)))
-    if q_length != kv_length or mask_function is bidirectional_mask_function:
-        return _Batch()
-    if mask_function is causal_mask_function:
-        return _Batch(may_be_packed=True)
-    rows = torch.arange(batch_size, device=device)[:, None]
-    continues = mask_function(rows, 0, keys[None, 1:], keys[None, :-1])
-    documents = _documents(continues.expand(batch_size, -1))
-    return _Batch(documents=documents, may_be_packed=documents is None)
 
 
 def _attention(
@@ -138,59 +65,128 @@ def _attention(
     attention_mask: object,
     dropout: float = 0.0,
     scaling: float | None = None,
-    is_causal: bool | None = None,
-    sliding_window: int | None = None,
     **extras: Any,  # noqa: ANN401
 ) -> tuple[Tensor, None]:
     """Takes `[batch, heads, length, head_dim]`, and gives `[batch, length, heads, head_dim]`."""
-    for name in ("s_aux", "position_bias"):
+    for name in _UNSUPPORTED:
         if extras.get(name) is not None:
-            raise unsupported(_FUNCTION, name, "it is not supported")
-    batch = _Batch() if attention_mask is None else attention_mask
-    if not isinstance(batch, _Batch):
-        raise unsupported(_FUNCTION, "attention_mask", "pass a mask of shape [batch, length]")
-
+            raise NotImplementedError(refusal("it is not supported", name))
     value_dim = value.shape[-1]
     if value_dim < query.shape[-1]:
         value = pad(value, (0, query.shape[-1] - value_dim))
     # Norms that work in float32 can leave some of the three wider than the rest.
     dtype = value.dtype if query.dtype == torch.float32 else query.dtype
     q, k, v = (tensor.transpose(1, 2).to(dtype) for tensor in (query, key, value))
-    causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
-    reach = None if sliding_window is None else sliding_window - 1
-    options = Options(scaling, causal, reach, reach, False, False, False, 0)
+    mask = _fitting_mask(attention_mask, module, q, k, extras)
     attend = built_in(dropout, extras.get("softcap") or 0.0, None)
-    return _attend(batch, q, k, v, options, attend, extras)[..., :value_dim], None
+
+    def run(
+        inputs: list[Tensor], q_offsets: Tensor | None, k_offsets: Tensor | None, top_left: bool
+    ) -> Tensor:
+        is_causal = mask.right == 0
+        window = (mask.left, None if is_causal else mask.right)
+        options = Options(scaling, is_causal, *window, top_left, False, False, 0)
+        return call(FUNCTION, _NAMES, inputs, (q_offsets, k_offsets, None), options, attend)[0]
+
+    return _attend(mask, q, k, v, run, extras)[..., :value_dim], None
+
+
+def _fitting_mask(
+    given: object, module: torch.nn.Module, q: Tensor, k: Tensor, extras: dict[str, Any]
+) -> ModelMask:
+    shape = (q.shape[0], 1, q.shape[1], k.shape[1])
+    if given is None:
+        is_causal, window = extras.get("is_causal"), extras.get("sliding_window")
+        is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        if (is_causal and shape[2] > 1) or (window is not None and shape[3] > window):
+            raise NotImplementedError(
+                refusal("a layer asks for a mask that its model did not make")
+            )
+        return ModelMask(shape)
+    if not isinstance(given, ModelMask):
+        raise NotImplementedError(refusal("a mask that is a matrix is not supported"))
+    require(given.is_supported, NotImplementedError, given.objection)
+    # Without a window, a mask serves any queries, and without padding any keys.
+    axes = [0, 2, 3] if given.right is not None else [] if given.padding is None else [0, 3]
+    if any(given.shape[axis] != shape[axis] for axis in axes):
+        raise NotImplementedError(refusal("a layer has other tokens than its model's mask"))
+    return given
 
 
 def _attend(
-    batch: _Batch,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    options: Options,
-    attend: Attend | None,
-    extras: dict[str, Any],
+    mask: ModelMask, q: Tensor, k: Tensor, v: Tensor, run: Run, extras: dict[str, Any]
 ) -> Tensor:
-    def run(inputs: list[Tensor], q_offsets: Tensor | None, k_offsets: Tensor | None) -> Tensor:
-        return call(_FUNCTION, _NAMES, inputs, (q_offsets, k_offsets, None), options, attend)[0]
-
-    if batch.padded is not None:
-        queries, keys = batch.padded
-        k, v = keys.gather(k), keys.gather(v)
-        if not options.causal and options.window_left is None:
-            return run([q, k, v], None, keys.offsets)
-        out = run([queries.gather(q), k, v], queries.offsets, keys.offsets)
+    def on_real_tokens(queries: Tokens, keys: Tokens, top_left: bool) -> Tensor:
+        inputs = [queries.gather(q), keys.gather(k), keys.gather(v)]
+        out = run(inputs, queries.offsets, keys.offsets, top_left)
         return torch.empty_like(out).index_copy(0, queries.order, out).view(q.shape)
 
     q_offsets, k_offsets = extras.get("cu_seq_lens_q"), extras.get("cu_seq_lens_k")
+    padding = mask.padding
+    if (q_offsets is None) != (k_offsets is None):
+        raise ValueError(
+            about(FUNCTION, "cu_seq_lens_k", "pass it and `cu_seq_lens_q`, or neither")
+        )
+    if q_offsets is not None and k_offsets is not None:
+        if padding is not None:
+            queries = _real_documents("cu_seq_lens_q", q_offsets, padding.is_real_query)
+            keys = _real_documents("cu_seq_lens_k", k_offsets, padding.is_real_key)
+            return on_real_tokens(queries, keys, False)
+        if q.shape[1] != k.shape[1]:
+            _expect_span("cu_seq_lens_q", q_offsets, q.shape[0] * q.shape[1])
+            _expect_span("cu_seq_lens_k", k_offsets, k.shape[0] * k.shape[1])
+    elif padding is None:
+        _look_for_documents(mask, extras.get("position_ids"))
+        q_offsets = k_offsets = mask.documents
+    elif padding.queries is None:
+        inputs = [q, padding.keys.gather(k), padding.keys.gather(v)]
+        return run(inputs, None, padding.keys.offsets, False)
+    else:
+        return on_real_tokens(padding.queries, padding.keys, padding.top_left)
     if q_offsets is None or k_offsets is None:
-        positions = extras.get("position_ids")
-        if batch.may_be_packed and positions is not None and positions.dim() == 2:
-            continues = positions.diff().eq(1).expand(q.shape[0], -1)
-            batch.documents, batch.may_be_packed = _documents(continues), False
-        q_offsets = k_offsets = batch.documents
-    if q_offsets is None or k_offsets is None:
-        return run([q, k, v], None, None)
+        return run([q, k, v], None, None, False)
     flat = [tensor.flatten(0, 1) for tensor in (q, k, v)]
-    return run(flat, q_offsets.int(), k_offsets.int()).view(q.shape)
+    return run(flat, q_offsets.int(), k_offsets.int(), False).view(q.shape)
+
+
+def _real_documents(name: str, offsets: Tensor, is_real: Tensor) -> Tokens:
+    """From offsets that count the padding too."""
+    real_before = pad(is_real.flatten().cumsum(0, dtype=torch.int32), (1, 0))
+    among_real = real_before[offsets.to(is_real.device).clamp(0, is_real.numel())]
+
+    def judge() -> Tensor:
+        return (among_real[0] == 0) & (among_real[-1] == real_before[-1])
+
+    reason = "it must span all real tokens, counting the padding between them"
+    verdict = judge_once(judge, [is_real, offsets], "spans real tokens", wait=True)
+    require(
+        verdict,
+        ValueError,
+        about(FUNCTION, name, reason),
+    )
+    return real_tokens(is_real)._replace(offsets=among_real)
+
+
+def _expect_span(name: str, offsets: Tensor, tokens: int) -> None:
+    """A model hands the same offsets to all its layers, whatever their keys are."""
+    verdict = judge_once(lambda: offsets[-1] == tokens, [offsets], ("ends at", tokens), wait=True)
+    require(verdict, ValueError, about(FUNCTION, name, "it must span all tokens of the layer"))
+
+
+def _look_for_documents(mask: ModelMask, positions: Tensor | None) -> None:
+    """With a cache, transformers makes no documents of positions that start again. We do."""
+    batch, _, length, _ = mask.shape
+    if not mask.may_be_packed or positions is None or positions.shape[1:] != (length,):
+        return
+    steps = positions.diff()
+    if settle((steps > 0).all()) is not True:
+        starts_again = positions[:, 1:] == positions.amin(1, keepdim=True)
+        if mask.was_given:
+            reason = "they start again, but `attention_mask` makes one document; drop it to pack"
+            is_clear = ~starts_again.any()
+        else:
+            reason = "they fall, but not to their start; pass `use_cache=False` to pack"
+            is_clear = (starts_again | (steps >= 0)).all()
+        require(settle(is_clear), ValueError, about(FUNCTION, "position_ids", reason))
+        mask.documents = document_offsets(~starts_again.expand(batch, -1))
+    mask.may_be_packed = False

@@ -131,6 +131,50 @@ def test_nested_tensors(any_device: str) -> None:
     assert torch.equal(out[2:], tlx.flash_attn_func(q[None, :7], k[None, 40:140], k[None, 40:140]))
 
 
+@pytest.mark.parametrize(
+    ("k_starts", "v_starts"),
+    [([0, 0, 300], [0, 0, 300]), ([200, 10, 300], [200, 10, 300]), ([0, 100, 300], [7, 150, 300])],
+    ids=["overlapping", "falling", "differing"],
+)
+def test_nested_keys_may_start_anywhere(any_device: str, k_starts, v_starts) -> None:
+    lengths = torch.tensor([50, 100], device=any_device)
+
+    def ours(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        k, v = (
+            torch.nested.nested_tensor_from_jagged(x, lengths.new_tensor(starts), lengths)
+            for x, starts in ((k, k_starts), (v, v_starts))
+        )
+        return tlx.flash_attn_func(q, k, v, return_lse=True)
+
+    def reference(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        parts = zip(q, k_starts, v_starts, (50, 100), strict=False)
+        results = [dense(own, k[i : i + n], v[j : j + n]) for own, i, j, n in parts]
+        return tuple(map(torch.stack, zip(*results, strict=True)))
+
+    check(ours, reference, *(randn(*s, 1, 64, device=any_device) for s in ((2, 9), (300,), (300,))))
+
+
+@pytest.mark.usefixtures("simulator")
+def test_a_graph_refuses_nested_keys_that_overlap() -> None:
+    q, values = torch.randn(2, 9, 1, 64).bfloat16(), torch.randn(30, 1, 64).bfloat16()
+    torch.compiler.reset()
+    compiled = torch.compile(tlx.flash_attn_func, fullgraph=True, backend="aot_eager")
+    apart, overlapping = (
+        torch.nested.nested_tensor_from_jagged(values, torch.tensor(starts), torch.tensor([5, 10]))
+        for starts in ([0, 9, 30], [0, 0, 30])
+    )
+    assert compiled(q, apart, apart).equal(tlx.flash_attn_func(q, apart, apart))
+    with pytest.raises(RuntimeError, match=r"`k` .* overlap"):
+        compiled(q, overlapping, overlapping)
+
+
+def test_merging_takes_narrow_lses_and_flash_attns_empty_rows() -> None:
+    outs, lses = torch.randn(2, 5, 3, 8), torch.randn(2, 3, 5).mul(9).bfloat16()
+    assert_equal(tlx.merge_attention(outs, lses), tlx.merge_attention(outs, lses.float()))
+    lses[1] = torch.inf
+    assert_equal(tlx.merge_attention(outs, lses), (outs[0], lses[0].float()))
+
+
 def test_merging_parts_of_which_some_are_empty(any_device: str) -> None:
     def ours(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         # Of 90 queries, the first 10 see no key, and the first 50 none of the second half.

@@ -190,7 +190,7 @@ def test_the_operator():
         ("sinu_pos", lambda x: x.requires_grad_()),
         ("block_size", lambda _: 48),
         ("block_size", lambda _: -64),
-        ("softmax_scale", lambda _: -1.0),
+        ("softmax_scale", lambda _: float("nan")),
         ("sm_margin", lambda _: 1000),
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import assert_equal, check, int32, randn, with_gradients
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from tlx_kernels import (
     _reference,
@@ -36,6 +36,60 @@ def test_a_block_mask_of_flex_attention(device: str) -> None:
     check(ours, reference, *(randn(1, 390, heads, 64, device=device) for heads in (2, 1, 1)))
 
 
+def block_mask(mask_mod, length: int = 300) -> BlockMask:
+    return create_block_mask(mask_mod, None, None, length, length, "cpu")
+
+
+@pytest.mark.usefixtures("simulator")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_mask_mod_that_matters_is_refused(compiled: bool) -> None:
+    x, documents = torch.randn(2, 300, 2, 64).bfloat16(), (torch.arange(300) >= 100).int()
+    attend = partial(block_sparse_attention, x, x, x)
+    if compiled:
+        torch.compiler.reset()
+        attend = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    near = block_mask(lambda b, h, q, k: (q >= k) & (q - k <= 50))
+    assert attend(near, window_size=(50, 0)).equal(flash_attn_func(x, x, x, window_size=(50, 0)))
+    for blocks, options in [
+        (block_mask(lambda b, h, q, k: q >= k), {}),
+        (
+            block_mask(lambda b, h, q, k: (q >= k) & (documents[q] == documents[k])),
+            {"causal": True},
+        ),
+        (block_mask(lambda b, h, q, k: q >= k + b * h), {"causal": True}),
+        (near, {"window_size": (51, 0)}),
+    ]:
+        with pytest.raises(RuntimeError, match=r"`blocks` of .*`mask_mod` hides"):
+            attend(blocks, **options)
+
+
+@pytest.mark.usefixtures("simulator")
+def test_a_mask_mod_is_judged_again_only_when_it_changes(monkeypatch) -> None:
+    x, documents, lag = torch.randn(1, 20, 1, 64).bfloat16(), torch.zeros(20), 0
+    blocks = block_mask(lambda b, h, q, k: (q - lag >= k) & (documents[q] == documents[k]), 20)
+    attend = partial(block_sparse_attention, x, x, x, blocks, causal=True)
+    attend()
+    with monkeypatch.context() as patch:
+        patch.delattr("tlx_kernels._block_mask.create_mask")
+        attend()
+    lag = 1
+    with pytest.raises(NotImplementedError, match="`mask_mod`"):
+        attend()
+    lag, documents[10:] = 0, 1
+    with pytest.raises(NotImplementedError, match="`mask_mod`"):
+        attend()
+
+
+@pytest.mark.usefixtures("simulator")
+def test_a_causal_mask_mod_aligns_top_left() -> None:
+    x, blocks = torch.randn(60, 1, 64).bfloat16(), block_mask(lambda b, h, q, k: q >= k, 50)
+    attend = partial(block_sparse_attention, x, x, x, blocks, causal=True)
+    even, uneven = int32([0, 30, 60], "cpu"), int32([0, 20, 60], "cpu")
+    attend(cu_seqlens_q=even, cu_seqlens_k=even.clone())
+    with pytest.raises(NotImplementedError, match="`mask_mod`"):
+        attend(cu_seqlens_q=even, cu_seqlens_k=uneven)
+
+
 def test_jagged_lists(device: str) -> None:
     queries, keys = [0, 140, 150], [0, 300, 560]
     counts = int32([1, 2, 2, 0], device).view(2, 1, 2)
@@ -60,6 +114,48 @@ def test_two_stages(device: str, query_block: int, dtype: torch.dtype) -> None:
     assert select_blocks(q, k, 0.5, query_block=query_block).equal(mask)
     ours = partial(two_stage_attention, ratio=0.5, query_block=query_block, return_lse=True)
     check(ours, sparse(mask, query_block=query_block), q, k, v)
+
+
+@pytest.mark.parametrize(("queries", "query_block"), [(900, 128), (700, 256), (1000, 128)])
+def test_causal_selection(device: str, queries: int, query_block: int) -> None:
+    q, k = (randn(1, rows, 2, 64, device=device) for rows in (queries, 900))
+    found = select_blocks(q, k, 0.6, query_block=query_block, causal=True)
+    assert found.equal(selected(q, k, 0.6, query_block, causal=True))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"causal": True},
+        {"causal": True, "keep_diagonal": False},
+        {"causal": True, "query_block": 256},
+        {"window_size": (500, 0)},
+        {"window_size": (-1, -30), "keep_diagonal": False},
+    ],
+    ids=str,
+)
+def test_selection_uses_nothing_after_a_query(any_device: str, options: dict[str, Any]) -> None:
+    q, k = torch.randn(2, 1, 768, 4, 64, device=any_device).bfloat16()
+    mask, rows = select_blocks(q, k, 0.6, **options), options.get("query_block", 128)
+    for first in (513, 704):
+        blocks = -(-first // rows)
+        later = (torch.arange(768, device=any_device) >= first)[:, None, None]
+        changed = (x.where(~later, torch.randn_like(x) * 100) for x in (q, k))
+        assert select_blocks(*changed, 0.6, **options)[:, :, :blocks].equal(mask[:, :, :blocks])
+        shorter = select_blocks(q[:, :first], k[:, :first], 0.6, **options)
+        assert shorter[..., : first // 128].equal(mask[:, :, :blocks, : first // 128])
+
+
+def test_later_tokens_change_no_earlier_row(device: str) -> None:
+    qkv = torch.randn(3, 1, 768, 1, 64, device=device).bfloat16()
+    expected = two_stage_attention(*qkv, 0.5, causal=True)[:, :704]
+    qkv[:2, :, 704:] = torch.randn_like(qkv[:2, :, 704:]) + 3
+    assert two_stage_attention(*qkv, 0.5, causal=True)[:, :704].equal(expected)
+
+
+def test_an_empty_window_selects_nothing(device: str) -> None:
+    x = randn(1, 300, 1, 64, device=device)
+    assert not select_blocks(x, x, 1.0, window_size=(-2, 0)).any()
 
 
 def test_a_ratio_of_one_gives_the_dense_bits(device: str) -> None:
@@ -95,12 +191,16 @@ def test_refusals() -> None:
     q, mask = randn(1, 200, 2, 64, device="cpu"), torch.ones(1, 1, 2, 2, dtype=torch.bool)
     attend, offsets = partial(block_sparse_attention, q, q, q), int32([0, 200], "cpu")
     flex = partial(create_block_mask, lambda b, h, q, k: q >= k, None, None, 200, device="cpu")
+    attend_jagged = partial(block_sparse_attention, q, q[0], q[0], cu_seqlens_k=offsets)
     calls: list[tuple[str, Callable[[], object]]] = [
         ("blocks", partial(attend, mask[..., :1])),
         ("blocks", partial(attend, mask.float())),
         ("blocks", partial(attend, None)),
         ("blocks", partial(attend, (mask[0].long(), mask.long()))),
         ("blocks", partial(attend, flex(400))),
+        ("blocks", partial(attend, flex(150), causal=True)),
+        ("blocks", partial(attend_jagged, mask[..., :1], max_seqlen_k=200)),
+        ("blocks", partial(attend_jagged, flex(100), max_seqlen_k=200)),
         ("block_size", partial(attend, flex(200, BLOCK_SIZE=64))),
         ("block_size", partial(attend, flex(200), block_size=(256, 128))),
         ("block_size", partial(attend, mask, block_size=128)),

@@ -16,7 +16,7 @@ from torch import Tensor
 
 import tlx_kernels as tlx
 from tlx_kernels._reference import dense, dropout_factors, jagged
-from tlx_kernels._scores import draw_seed
+from tlx_kernels._seed import draw_seed
 
 
 def three(device: str, length: int = 20, heads: int = 2) -> list[Tensor]:
@@ -86,6 +86,23 @@ def test_options_compile(any_device: str) -> None:
     assert_equal(*results)
 
 
+@pytest.mark.parametrize("budget", [0.0, 0.5, 1.0])
+def test_both_passes_drop_the_same_weights_under_a_memory_budget(any_device, budget) -> None:
+    def attend(q: Tensor, v: Tensor) -> list[Tensor]:
+        return [tlx.flash_attn_func(q, q, v, 0.5) for _ in range(2)]
+
+    # With equal scores and this `v`, the output is the weights.
+    q = torch.zeros(1, 64, 1, 64, dtype=torch.bfloat16, device=any_device)
+    v = torch.eye(64).to(q)[None, :, None].requires_grad_()
+    torch.compiler.reset()
+    backend = "inductor" if any_device == "cuda" else "aot_eager"
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        first, second = torch.compile(attend, fullgraph=True, backend=backend)(q, v)
+        [dv] = torch.autograd.grad([first, second], v, [v.detach(), v.detach()])
+    assert not first.equal(second)
+    assert_equal([dv], [(first + second).detach().transpose(1, 3)])
+
+
 @pytest.fixture(scope="module")
 def decay() -> tlx.Variant:
     if not (folder := os.environ.get("TLX_HOW_TO")):
@@ -124,6 +141,8 @@ def test_a_variant_and_its_gradients(device: str, decay: tlx.Variant) -> None:
 def test_a_learned_gradient_owns_up_to_not_being_deterministic(decay: tlx.Variant) -> None:
     out = decay(*three("cpu"), rates=torch.rand(2, requires_grad=True)).sum()
     message = "`rates` of .*not deterministic"
+    with pytest.raises(ValueError, match=message):
+        decay(*three("cpu"), rates=torch.rand(2, requires_grad=True), deterministic=True)
     try:
         torch.use_deterministic_algorithms(True)
         with pytest.raises(RuntimeError, match=message):
@@ -150,6 +169,8 @@ def test_a_variant_names_unfit_arguments(decay: tlx.Variant, tmp_path: Path) -> 
     for arguments, error, message in [
         ({}, ValueError, "`rates` of `decay`: missing"),
         ({"rates": 0.5}, TypeError, "`rates` of `decay`: expected a tensor"),
+        ({"rates": rates.to("meta")}, ValueError, "`rates` of `decay`: it is on meta"),
+        ({"rates": rates, "rate": "1"}, TypeError, "`rate` of `decay`: expected a number"),
         ({"rates": rates.int()}, ValueError, "expected torch.float32"),
         ({"rates": rates[None]}, ValueError, "expected 1 axes"),
         ({"rates": rates, "rate": 1}, ValueError, "`rate` of `decay`: .* no such argument"),

@@ -1,17 +1,15 @@
 """Attention, with flash-attn 2's interface."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from ._arguments import Window, count, flag, number, window_bounds
 from ._call import call
 from ._errors import about, unsupported
 from ._operators import Attend
 from ._passes import Options, hint
 from ._scores import built_in
-
-Window = Sequence[int | None]
 
 Result = Tensor | Any
 """A tensor, unless an argument asks for a tuple."""
@@ -42,7 +40,7 @@ def flash_attn_func(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Window = (-1, -1),
-    softcap: float = 0.0,
+    softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
@@ -59,13 +57,14 @@ def flash_attn_func(
         k: `[batch, k_len, kv_heads, head_dim]`, where `kv_heads` divides `heads`. It may be nested.
         v: Shaped like `k`.
         dropout_p: The probability that a weight is zeroed. Its seed comes from torch's generator.
-        softmax_scale: Positive; `1 / sqrt(head_dim)` by default.
+        softmax_scale: Any finite number; `1 / sqrt(head_dim)` by default.
         causal: Hides later keys. Masks align bottom-right: the last query stands at the last key.
         window_size: A query at key `i` sees keys `i - window_size[0]` to `i + window_size[1]`.
             -1 or `None` is no bound.
-        softcap: Unless it is 0, each score becomes `softcap * tanh(score / softcap)`.
+        softcap: Unless it is 0 or `None`, each score becomes `softcap * tanh(score / softcap)`.
         alibi_slopes: float32 `[heads]` or `[batch, heads]`. Each score falls by its slope times the
-            distance from its key to the one that its query stands at. They get no gradient.
+            distance from its key to the one that its query stands at. They may not require a
+            gradient.
         deterministic: Makes the gradient of `q` the same in every run. All else always is.
         return_attn_probs: Returns `(out, lse, an empty tensor)`, as flash-attn does when there is
             no dropout.
@@ -80,11 +79,12 @@ def flash_attn_func(
 
     Raises:
         NotImplementedError: For an option that is not supported.
-        ValueError: For a wrong type, shape, device, stride or alignment.
+        TypeError: For an argument of a wrong Python type, such as a bool for a number.
+        ValueError: For a wrong dtype, shape, device, stride or alignment.
     """
     name = "flash_attn_func"
     scores = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
-    options = _options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
+    options = call_options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
     outputs = call(name, FLASH_NAMES, (q, k, v), (None, None, seqused_k), options, scores)
     return _result(name, outputs, return_attn_probs, return_lse)
 
@@ -96,7 +96,7 @@ def flash_attn_kvpacked_func(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Window = (-1, -1),
-    softcap: float = 0.0,
+    softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
@@ -111,7 +111,7 @@ def flash_attn_kvpacked_func(
     """
     name = "flash_attn_kvpacked_func"
     scores = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
-    options = _options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
+    options = call_options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
     outputs = call(name, _KV_NAMES, (q, kv), (None, None, seqused_k), options, scores)
     return _result(name, outputs, return_attn_probs, return_lse)
 
@@ -122,7 +122,7 @@ def flash_attn_qkvpacked_func(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Window = (-1, -1),
-    softcap: float = 0.0,
+    softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
@@ -136,7 +136,7 @@ def flash_attn_qkvpacked_func(
     """
     name = "flash_attn_qkvpacked_func"
     scores = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
-    options = _options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
+    options = call_options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
     outputs = call(name, _QKV_NAMES, (qkv,), (None, None, None), options, scores)
     return _result(name, outputs, return_attn_probs, return_lse)
 
@@ -153,7 +153,7 @@ def flash_attn_varlen_func(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Window = (-1, -1),
-    softcap: float = 0.0,
+    softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
@@ -185,8 +185,9 @@ def flash_attn_varlen_func(
     if block_table is not None:
         raise unsupported(name, "block_table", "paged keys are not supported; pass None")
     scores = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
-    options = _options(
-        name, softmax_scale, causal, window_size, deterministic, sm_margin, max_seqlen_k
+    longest = hint(longest=max_seqlen_k)
+    options = call_options(
+        name, softmax_scale, causal, window_size, deterministic, sm_margin, longest
     )
     outputs = call(
         name, FLASH_NAMES, (q, k, v), (cu_seqlens_q, cu_seqlens_k, seqused_k), options, scores
@@ -205,7 +206,7 @@ def flash_attn_varlen_kvpacked_func(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Window = (-1, -1),
-    softcap: float = 0.0,
+    softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
@@ -217,8 +218,9 @@ def flash_attn_varlen_kvpacked_func(
     """`flash_attn_varlen_func` with `kv` of shape `[k_tokens, 2, kv_heads, head_dim]`."""
     name = "flash_attn_varlen_kvpacked_func"
     scores = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
-    options = _options(
-        name, softmax_scale, causal, window_size, deterministic, sm_margin, max_seqlen_k
+    longest = hint(longest=max_seqlen_k)
+    options = call_options(
+        name, softmax_scale, causal, window_size, deterministic, sm_margin, longest
     )
     outputs = call(
         name, _KV_NAMES, (q, kv), (cu_seqlens_q, cu_seqlens_k, seqused_k), options, scores
@@ -234,7 +236,7 @@ def flash_attn_varlen_qkvpacked_func(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Window = (-1, -1),
-    softcap: float = 0.0,
+    softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
@@ -245,53 +247,56 @@ def flash_attn_varlen_qkvpacked_func(
     """`flash_attn_varlen_func` with `qkv` of shape `[tokens, 3, heads, head_dim]`."""
     name = "flash_attn_varlen_qkvpacked_func"
     scores = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
-    options = _options(
-        name, softmax_scale, causal, window_size, deterministic, sm_margin, max_seqlen
+    longest = hint(longest=max_seqlen)
+    options = call_options(
+        name, softmax_scale, causal, window_size, deterministic, sm_margin, longest
     )
     outputs = call(name, _QKV_NAMES, (qkv,), (cu_seqlens, cu_seqlens, None), options, scores)
     return _result(name, outputs, return_attn_probs, return_lse)
 
 
-def window_bounds(function: str, window_size: Window) -> tuple[int | None, int | None]:
-    """The left and right bounds, with `None` for flash-attn's -1."""
-    try:
-        left, right = window_size
-    except (TypeError, ValueError):
-        reason = f"expected a left and a right bound, found {window_size!r}"
-        raise ValueError(about(function, "window_size", reason)) from None
-    return None if left == -1 else left, None if right == -1 else right
-
-
 def _scores(
     function: str,
     dropout_p: float,
-    softcap: float,
+    softcap: float | None,
     alibi_slopes: Tensor | None,
     return_attn_probs: bool,
 ) -> Attend | None:
-    if return_attn_probs and dropout_p != 0:
+    # The usual types are told here, as each call of a function adds to the host's cost.
+    if type(dropout_p) is not float or type(softcap) is not float:
+        dropout_p = number(function, "dropout_p", dropout_p)
+        softcap = 0.0 if softcap is None else number(function, "softcap", softcap)
+    if dropout_p != 0 and flag(function, "return_attn_probs", return_attn_probs):
         reason = "dropout's mask is not kept; use `return_lse`"
         raise unsupported(function, "return_attn_probs", reason)
     return built_in(dropout_p, softcap, alibi_slopes)
 
 
-def _options(
+def call_options(
     function: str,
     scale: float | None,
     causal: bool,
     window_size: Window,
     deterministic: bool,
     sm_margin: int,
-    max_seqlen_k: int | None = None,
+    longest_keys: int | None = None,
 ) -> Options:
+    if scale is not None:
+        scale = number(function, "softmax_scale", scale)
+    if type(causal) is not bool or type(deterministic) is not bool:
+        causal = flag(function, "causal", causal)
+        deterministic = flag(function, "deterministic", deterministic)
     left, right = window_bounds(function, window_size)
-    ordered, longest = bool(deterministic), hint(longest=max_seqlen_k)
-    return Options(scale, bool(causal), left, right, False, False, ordered, sm_margin, longest)
+    margin = count(function, "sm_margin", sm_margin)
+    return Options(scale, causal, left, right, False, False, deterministic, margin, longest_keys)
 
 
 def _result(
     function: str, outputs: tuple[Tensor, Tensor], return_attn_probs: bool, return_lse: bool
 ) -> Result:
+    if type(return_attn_probs) is not bool or type(return_lse) is not bool:
+        return_attn_probs = flag(function, "return_attn_probs", return_attn_probs)
+        return_lse = flag(function, "return_lse", return_lse)
     if not return_attn_probs:
         return outputs if return_lse else outputs[0]
     out, lse = outputs

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from . import _native, _tuning
+from ._arguments import count, flag, optional_number
 from ._call import autocast
 from ._device import locate
-from ._errors import FUNCTION, about, expect_count, expect_tensor, expect_unnested, refusing_as
-from ._operators import Context, refuse_tangents
+from ._errors import FUNCTION, about, expect_tensor, expect_unnested, refusing_as
+from ._operators import Context, expect_operands
 from ._passes import copyable, unpack
 
 _CALL = (
@@ -58,7 +59,7 @@ def block_attention(
             `(a * cos - b * sin, b * cos + a * sin)`. It gets no gradient.
         block_size: 32, 64 or 128. Blocks count from the start of each sequence.
         causal: Hides the later tokens of a block.
-        softmax_scale: Positive; `1 / sqrt(head_dim)` by default.
+        softmax_scale: Any finite number; `1 / sqrt(head_dim)` by default.
         interleaved: Whether a pair is two neighbours, or else one element from each half.
         rotate_v: Whether `v` is rotated, as well as `q` and `k`.
         sm_margin: How many multiprocessors to leave to other kernels.
@@ -99,17 +100,15 @@ def _call(
 ) -> Tensor:
     packed = dict.fromkeys("qkv", "qkv") if "qkv" in named else {}
     with refusing_as(function, packed | {"scale": "softmax_scale"}):
-        _check(named, offsets, sinu_pos, options)
+        _check(named, offsets, sinu_pos)
         inputs = [autocast(tensor) for tensor in named.values()]
-        refuse_tangents(inputs)
+        expect_operands(inputs, (), [("offsets", offsets), ("sinu_pos", sinu_pos)])
         table = None if sinu_pos is None else autocast(sinu_pos)
-        out: Tensor = _attention(inputs, offsets, table, *options)
+        out: Tensor = _attention(inputs, offsets, table, *_typed(options))
         return out
 
 
-def _check(
-    named: Mapping[str, Tensor], offsets: Tensor, sinu_pos: Tensor | None, options: Options
-) -> None:
+def _check(named: Mapping[str, Tensor], offsets: Tensor, sinu_pos: Tensor | None) -> None:
     """Checks what must hold before the native half can."""
     for name, tensor in (*named.items(), ("offsets", offsets)):
         expect_unnested(name, tensor)
@@ -120,8 +119,17 @@ def _check(
     if (qkv := named.get("qkv")) is not None and (qkv.dim() != 4 or qkv.shape[1] != 3):
         reason = f"expected [tokens, 3, heads, head_dim], found shape {list(qkv.shape)}"
         raise ValueError(about(FUNCTION, "qkv", reason))
-    expect_count("block_size", options.block_size)
-    expect_count("sm_margin", options.sm_margin)
+
+
+def _typed(options: Options) -> Options:
+    return Options(
+        count(FUNCTION, "block_size", options.block_size),
+        flag(FUNCTION, "causal", options.causal),
+        optional_number(FUNCTION, "scale", options.scale),
+        flag(FUNCTION, "interleaved", options.interleaved),
+        flag(FUNCTION, "rotate_v", options.rotate_v),
+        count(FUNCTION, "sm_margin", options.sm_margin),
+    )
 
 
 def _describe_call(inputs: Sequence[Tensor], rest: Sequence[Any]) -> tuple[object, ...]:
@@ -129,7 +137,7 @@ def _describe_call(inputs: Sequence[Tensor], rest: Sequence[Any]) -> tuple[objec
     offsets, sinu_pos, *options = rest
     place = locate(FUNCTION, "q", inputs[0].device)
     tensors = (*unpack(inputs), offsets)
-    return *place, tensors, sinu_pos, Options(*options), _tuning.current.check_offsets
+    return *place, tensors, sinu_pos, Options(*options), _tuning.in_force().check_offsets
 
 
 def _new_output(inputs: list[Tensor], *rest: object) -> Tensor:

@@ -5,12 +5,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ._errors import FUNCTION, REFUSALS, about, expect_count, expect_tensor, reword
+from ._errors import FUNCTION, REFUSALS, about, expect_tensor, reword
 from ._nested import attend_nested
 from ._operators import Attend, attend
-from ._passes import Lengths, Options
-
-_LENGTHS = ("q_offsets", "k_offsets", "k_used")
+from ._passes import LENGTHS, Lengths, Options
 
 
 def call(
@@ -24,7 +22,7 @@ def call(
     """The output and the LSE. `names` has what `function` calls the passes' arguments."""
     # `refusing_as` would add a microsecond to each call.
     try:
-        is_nested = check(inputs, lengths, options)
+        is_nested = check(inputs, lengths)
         if torch._C._is_any_autocast_enabled():
             inputs = [autocast(tensor) for tensor in inputs]
         chosen = attend if variant is None else variant
@@ -36,7 +34,7 @@ def call(
         raise
 
 
-def check(inputs: Sequence[Tensor], lengths: Lengths, options: Options) -> bool:
+def check(inputs: Sequence[Tensor], lengths: Lengths) -> bool:
     """Checks what must hold before the native half can, and tells whether an input is nested."""
     is_nested = False
     for index, tensor in enumerate(inputs):
@@ -44,12 +42,11 @@ def check(inputs: Sequence[Tensor], lengths: Lengths, options: Options) -> bool:
         is_nested |= tensor.is_nested
     for index, numbers in enumerate(lengths):
         if numbers is not None:
-            expect_tensor(_LENGTHS[index], numbers)
+            expect_tensor(LENGTHS[index], numbers)
     packed, parts = inputs[-1], 4 - len(inputs)
     if parts > 1 and (packed.dim() < 4 or packed.shape[-3] != parts):
         reason = f"expected [..., {parts}, heads, head_dim], found shape {list(packed.shape)}"
         raise ValueError(about(FUNCTION, "v", reason))
-    expect_count("sm_margin", options.sm_margin)
     return is_nested
 
 

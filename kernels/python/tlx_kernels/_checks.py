@@ -13,7 +13,7 @@ import tlx_kernels
 from . import _reference
 from ._narrow_checks import check_kernel
 from ._reference import Attend
-from ._scores import draw_seed
+from ._seed import draw_seed
 from ._sparse_reference import selected, sparse
 from ._tuning import Scheduler
 

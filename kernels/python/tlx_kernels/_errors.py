@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -21,7 +21,7 @@ def about(function: str, name: str, reason: str) -> str:
 
 def bad_number(function: str, name: str, found: int, reason: str) -> ValueError:
     # Dynamo cannot format a symbolic integer, and would report that; `index` makes it a constant.
-    shown = operator.index(found) if is_compiling() else found
+    shown = operator.index(found) if is_compiling() and isinstance(found, int) else found
     return ValueError(about(function, name, f"{shown} {reason}"))
 
 
@@ -64,3 +64,19 @@ def expect_unnested(name: str, found: Tensor) -> None:
 def expect_count(name: str, found: int) -> None:
     if found < 0:
         raise bad_number(FUNCTION, name, found, "is negative")
+
+
+def expect_one_device(named: Iterable[tuple[str, Tensor | None]]) -> None:
+    """Each tensor argument of an operator must pass through here first.
+
+    The native half would refuse a stray too, but one tensor on the meta device makes PyTorch run
+    an operator's fake, whose results are never written.
+    """
+    device = None
+    for name, tensor in named:
+        if tensor is None:
+            continue
+        expect_tensor(name, tensor)
+        device = tensor.device if device is None else device
+        if tensor.device != device:
+            raise ValueError(about(FUNCTION, name, f"it is on {tensor.device}, not on {device}"))

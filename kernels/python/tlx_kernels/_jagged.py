@@ -1,11 +1,14 @@
 """Attention, with the interface of Meta's Jagged Flash Attention."""
 
+import torch
 from torch import Tensor
 
+from ._arguments import bound, count, flag, optional_number
 from ._attention import Result
 from ._call import call
-from ._errors import about, bad_number
+from ._errors import REFUSALS, about, bad_number, expect_one_device, expect_tensor, reword
 from ._passes import Options, hint
+from ._premises import judge_once, require
 
 _NAME = "jagged_flash_attention"
 _NAMES = {
@@ -43,14 +46,14 @@ def jagged_flash_attention(
         key: `[k_tokens, kv_heads, head_dim]`, where `kv_heads` divides `heads`.
         value: Shaped like `key`.
         query_offset: int32 `[batch + 1]`: where each sequence starts, and where the last ends. With
-            `broadcast_q` it is `[0, q_tokens]`, and is not read.
+            `broadcast_q` it is `[0, q_tokens]`.
         key_offset: The same for the keys.
         max_seq_len_q: Any number: the kernels need no bound on the lengths.
         max_seq_len_kv: Any number gives right results. A true one up to 256 speeds up the backward
             pass.
         output_offset: Where each sequence's output starts. As in the original, that can only be
-            `b * q_tokens` with `broadcast_q`, and `query_offset` without; it is not read.
-        sm_scale: Positive; `1 / sqrt(head_dim)` by default.
+            `b * q_tokens` with `broadcast_q`, and `query_offset` without.
+        sm_scale: Any finite number; `1 / sqrt(head_dim)` by default.
         window_size: Query `i` of a sequence sees its key `j` if `abs(i - j) <= window_size`.
         broadcast_q: All of `query` is one sequence, which attends to each sequence of keys.
         use_on_device_tma: Either value gives the same results, by the same kernels.
@@ -61,21 +64,62 @@ def jagged_flash_attention(
     Returns:
         `out`, shaped like `query`; with `broadcast_q`, it has `batch * q_tokens` rows.
     """
-    if broadcast_q and query_offset.shape != (2,):
-        reason = f"with `broadcast_q` it is [0, q_tokens], but has shape {list(query_offset.shape)}"
-        raise ValueError(about(_NAME, "query_offset", reason))
-    if output_offset is not None and output_offset.shape != key_offset.shape:
-        reason = f"expected shape {list(key_offset.shape)}, found {list(output_offset.shape)}"
-        raise ValueError(about(_NAME, "output_offset", reason))
-    if window_size is not None and window_size < 0:
-        raise bad_number(_NAME, "window_size", window_size, "is negative; `None` is no bound")
-    shared, ordered, longest = bool(broadcast_q), bool(deterministic), hint(longest=max_seq_len_kv)
-    window = (window_size, window_size)
-    options = Options(sm_scale, False, *window, True, shared, ordered, sm_margin, longest)
+    shared, ordered = (
+        flag(_NAME, "broadcast_q", broadcast_q),
+        flag(_NAME, "deterministic", deterministic),
+    )
+    flag(_NAME, "use_on_device_tma", use_on_device_tma)
+    reach = None if window_size is None else bound(_NAME, window_size)
+    if reach is not None and reach < 0:
+        raise bad_number(_NAME, "window_size", reach, "is negative; `None` is no bound")
+    scale, margin = (
+        optional_number(_NAME, "sm_scale", sm_scale),
+        count(_NAME, "sm_margin", sm_margin),
+    )
+    longest = hint(longest=max_seq_len_kv)
+    options = Options(scale, False, reach, reach, True, shared, ordered, margin, longest)
     lengths = (None if shared else query_offset, key_offset, None)
     out, lse = call(_NAME, _NAMES, (query, key, value), lengths, options)
     if shared:
+        _expect_steps("query_offset", query_offset, 1, query, "[0, q_tokens]")
+        if output_offset is not None:
+            _expect_steps("output_offset", output_offset, out.shape[0], query, "`b * q_tokens`")
         out = out.flatten(0, 1)
-    if not return_lse:
+    elif output_offset is not None and output_offset is not query_offset:
+        _expect_copy(output_offset, query_offset)
+    if not flag(_NAME, "return_lse", return_lse):
         return out
     return out, lse.transpose(0, 1).flatten(1) if shared else lse
+
+
+def _expect_steps(name: str, offsets: Tensor, batch: int, query: Tensor, expected: str) -> None:
+    """The kernels do not read these offsets, and take them to be multiples of the queries."""
+    _expect_vector(name, offsets, batch + 1, query)
+    step = query.shape[0]
+
+    def judge() -> Tensor:
+        return (offsets == torch.arange(batch + 1, device=offsets.device) * step).all()
+
+    verdict = judge_once(judge, [offsets], ("steps", step), wait=False)
+    if verdict is not True:
+        require(verdict, ValueError, about(_NAME, name, f"with `broadcast_q` it is {expected}"))
+
+
+def _expect_copy(output_offset: Tensor, query_offset: Tensor) -> None:
+    _expect_vector("output_offset", output_offset, query_offset.numel(), query_offset)
+    both = [output_offset, query_offset]
+    verdict = judge_once(lambda: both[0].eq(both[1]).all(), both, "equal", wait=False)
+    reason = "without `broadcast_q` it equals `query_offset`"
+    require(verdict, ValueError, about(_NAME, "output_offset", reason))
+
+
+def _expect_vector(name: str, offsets: Tensor, length: int, like: Tensor) -> None:
+    try:
+        expect_tensor(name, offsets)
+        expect_one_device([("query", like), (name, offsets)])
+    except REFUSALS as error:
+        reword(error, _NAME, {})
+        raise
+    if offsets.shape != (length,):
+        reason = f"expected shape [{length}], found {list(offsets.shape)}"
+        raise ValueError(about(_NAME, name, reason))

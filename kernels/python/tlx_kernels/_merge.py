@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._errors import about
+from ._arguments import mistyped
+from ._errors import FUNCTION, about, expect_one_device, expect_unnested, refusing_as
 
 
 def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -18,14 +19,11 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
         outs: Each part's output: `[batch, q_len, heads, head_dim]` or `[tokens, heads, head_dim]`.
         lses: Each part's LSE: `[batch, heads, q_len]` or `[heads, tokens]`.
     """
-    if len(outs) != len(lses) or len(outs) == 0:
-        reason = f"expected one for each of at least one output, found {len(lses)} for {len(outs)}"
-        raise ValueError(about("merge_attention", "lses", reason))
-    for out, lse in zip(outs, lses, strict=True):
-        if out.shape != outs[0].shape or lse.dim() < 2 or lse.mT.shape != out.shape[:-1]:
-            reason = f"shape {list(lse.shape)} does not fit an output of {list(outs[0].shape)}"
-            raise ValueError(about("merge_attention", "lses", reason))
+    _check(outs, lses)
     parts = torch.stack(list(lses))
+    parts = parts.to(torch.promote_types(parts.dtype, torch.float32))
+    # flash-attn gives a row that sees no key an LSE of `inf`.
+    parts = parts.masked_fill(parts == torch.inf, -torch.inf)
     # A row that sees no key in any part would make 0 / 0, in the result and in its gradient.
     is_empty = (parts == -torch.inf).all(0)
     parts = parts.masked_fill(is_empty, 0)
@@ -34,3 +32,24 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
     for index in range(1, len(outs)):
         merged = merged.addcmul(weights[index], outs[index])
     return merged.to(outs[0].dtype), parts.logsumexp(0).masked_fill(is_empty, -torch.inf)
+
+
+def _check(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
+    named: list[tuple[str, Tensor]] = []
+    for name, parts in ("outs", outs), ("lses", lses):
+        if not isinstance(parts, (Sequence, Tensor)):
+            raise mistyped("merge_attention", name, "a list of tensors", parts)
+        named += [(name, part) for part in parts]
+    with refusing_as("merge_attention", {}):
+        for name, part in named:
+            expect_unnested(name, part)
+            if not part.is_floating_point():
+                raise ValueError(about(FUNCTION, name, f"expected floats, found {part.dtype}"))
+        expect_one_device(named)
+    if len(outs) != len(lses) or len(outs) == 0:
+        reason = f"expected one for each of at least one output, found {len(lses)} for {len(outs)}"
+        raise ValueError(about("merge_attention", "lses", reason))
+    for out, lse in zip(outs, lses, strict=True):
+        if out.shape != outs[0].shape or lse.dim() < 2 or lse.mT.shape != out.shape[:-1]:
+            reason = f"shape {list(lse.shape)} does not fit an output of {list(outs[0].shape)}"
+            raise ValueError(about("merge_attention", "lses", reason))

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ._errors import FUNCTION, about
-from ._operators import Attend
+from ._operators import Attend, expect_operands
 from ._passes import Lengths, Options, hint
+from ._premises import judge_once, require
 
 # PyTorch declares no type with a jagged tensor's own methods.
 Nested = Any
@@ -30,21 +32,56 @@ def attend_nested(
         raise _refusal("q", "it has gaps between its sequences; pass a contiguous copy")
     if (k.is_nested or v.is_nested) and k.shape[1] != v.shape[1]:
         raise _refusal("v", "it must be nested with the very offsets of the keys")
-    k_used = lengths[2]
-    if k.is_nested and k.lengths() is not None:
-        k_used = k.lengths().int() if k_used is None else k_used.minimum(k.lengths().int())
-
     if k.is_nested:
         options = options._replace(longest_keys=hint(longest=k._maybe_max_seqlen))
 
     values = [tensor.values() if tensor.is_nested else tensor for tensor in inputs]
     q_offsets, k_offsets = (side.offsets().int() if side.is_nested else None for side in (q, k))
+    k_used = lengths[2]
+    if k.is_nested and k.lengths() is not None:
+        expect_operands(
+            values, lengths, [("k", k.offsets()), ("k", k.lengths()), ("v", v.offsets())]
+        )
+        if not _lie_in_order(k, v):
+            k_offsets = pad(k.lengths().cumsum(0, dtype=torch.int32), (1, 0))
+            values[1:] = [_end_to_end(tensor, k_offsets) for tensor in inputs[1:]]
+        k_used = k.lengths().int() if k_used is None else k_used.minimum(k.lengths().int())
     out, lse = attend(values, (q_offsets, k_offsets, k_used), options)
     if q.is_nested:
         out = torch.nested.nested_tensor_from_jagged(
             out, q.offsets(), min_seqlen=q._maybe_min_seqlen, max_seqlen=q._maybe_max_seqlen
         )
     return out, lse
+
+
+def _lie_in_order(k: Nested, v: Nested) -> bool:
+    """Whether each sequence ends before the next starts, at the same rows of `k` and `v`.
+
+    A nested tensor with lengths of its own allows any starts, but the kernels do not.
+    """
+    tensors = offsets, lengths, v_offsets = k.offsets(), k.lengths(), v.offsets()
+    rows = (k.values().shape[0], v.values().shape[0])
+    if rows[0] != rows[1]:
+        return False
+
+    def judge() -> Tensor:
+        fits = (lengths <= offsets.diff()).all() & (offsets[-1] <= rows[0])
+        holds: Tensor = fits & (offsets == v_offsets).all()
+        return holds
+
+    verdict = judge_once(judge, tensors, ("in order", rows), wait=True)
+    if isinstance(verdict, bool):
+        return verdict
+    reason = "its sequences overlap or are out of order; pass a contiguous copy"
+    require(verdict, ValueError, about(FUNCTION, "k", reason))
+    return True
+
+
+def _end_to_end(tensor: Nested, offsets: Tensor) -> Tensor:
+    """At these offsets. The gradient of `unbind` would be wrong where sequences overlap."""
+    moves = (tensor.offsets() - offsets)[:-1].repeat_interleave(tensor.lengths())
+    rows = moves + torch.arange(len(moves), device=moves.device)
+    return torch.index_select(tensor.values(), 0, rows)
 
 
 def _refusal(name: str, reason: str) -> ValueError:

@@ -1,6 +1,6 @@
 """The passes as `torch.library` operators, and a shorter way to them for plain eager calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from . import _passes, _tuning
-from ._errors import FUNCTION, about
-from ._passes import Lengths, Options
+from ._errors import FUNCTION, about, expect_one_device
+from ._passes import LENGTHS, Lengths, Options
 
 Attend = Callable[[Sequence[Tensor], Lengths, Options], tuple[Tensor, Tensor]]
 """`attend`, or a variant's like of it."""
@@ -68,7 +68,7 @@ def attention_backward(
     inputs: list[Tensor],
     *rest: object,
 ) -> list[Tensor]:
-    return _passes.backward(inputs, *split(rest), _tuning.current, (out, lse), dout, dlse)
+    return _passes.backward(inputs, *split(rest), _tuning.in_force(), (out, lse), dout, dlse)
 
 
 @attention_backward.register_fake
@@ -129,14 +129,23 @@ _apply_eagerly: Callable[..., tuple[Tensor, Tensor]] = super(
 def attend(inputs: Sequence[Tensor], lengths: Lengths, options: Options) -> tuple[Tensor, Tensor]:
     """The output and the LSE, with autograd. `inputs` is what `_passes.unpack` takes."""
     if not is_eager(inputs):
-        refuse_tangents(inputs)
+        expect_operands(inputs, lengths)
         outputs: tuple[Tensor, Tensor] = attention(list(inputs), *lengths, *options)
         return outputs
     if torch.is_grad_enabled():
         for tensor in inputs:
             if tensor.requires_grad:
-                return _apply_eagerly((lengths, options, _tuning.current), *inputs)
-    return _passes.forward(inputs, lengths, options, _tuning.current)
+                return _apply_eagerly((lengths, options, _tuning.in_force()), *inputs)
+    return _passes.forward(inputs, lengths, options, _tuning.in_force())
+
+
+def expect_operands(
+    inputs: Sequence[Tensor], lengths: Lengths, others: Iterable[tuple[str, Tensor | None]] = ()
+) -> None:
+    """Refuses what the dispatcher would get wrong before an operator could."""
+    named = [*zip("qkv", inputs, strict=False), *zip(LENGTHS, lengths, strict=False), *others]
+    expect_one_device(named)
+    refuse_tangents(inputs)
 
 
 def refuse_tangents(inputs: Sequence[Tensor]) -> None:

@@ -19,6 +19,8 @@ from ._tuning import Tuning
 Lengths = Sequence[Tensor | None]
 """The query offsets, the key offsets and the used keys."""
 
+LENGTHS = ("q_offsets", "k_offsets", "k_used")
+
 
 class Options(NamedTuple):
     """The operators and the native half read the fields by position."""
@@ -40,7 +42,7 @@ def hint(*, longest: object) -> int | None:
     A tensor would make the host wait, and a compiler would make a graph for each value.
     Dynamo reads a first positional argument, so this one is a keyword.
     """
-    if is_compiling() or not isinstance(longest, Integral):
+    if is_compiling() or not isinstance(longest, (int, Integral)):
         return None
     return max(0, min(int(longest), 2**31))
 
@@ -113,9 +115,10 @@ def backward(
 ) -> list[Tensor]:
     """The gradients of `inputs` and of learned tensors. A packed tensor's is written in place."""
     if torch.are_deterministic_algorithms_enabled():
-        options = options._replace(deterministic=True)
-        for name in scores.learned if scores else ():
-            _object_to_atomics(name)
+        if scores and scores.learned:
+            _object_to_atomics(scores.learned[0])
+        else:
+            options = options._replace(deterministic=True)
     q, k, v = unpack(inputs)
     call = describe_call(q, k, v, lengths, options, tuning, scores)
     out, lse = outputs

@@ -1,13 +1,17 @@
 """Ordering the forward pass's tiles on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from . import _native, _tuning
-from ._attention import Window, window_bounds
-from ._passes import Options, describe_call
+from ._arguments import Window, count, flag, mistyped
+from ._attention import call_options
+from ._errors import expect_unnested, refusing_as
+from ._passes import describe_call
+
+_NAME = "make_plan"
 
 
 def make_plan(
@@ -23,9 +27,8 @@ def make_plan(
     """Sorts the forward pass's tiles by cost, for `tuning(plan=...)`. It waits for the GPU.
 
     The plan serves every call with these shapes and query offsets, such as each layer of a model.
-    With other offsets a call may leave rows unwritten, which `check_offsets` reports. Keep it for
-    as long as a CUDA graph that uses it. Dropping it waits for any other stream that has used it,
-    so those streams must outlive it, and none may be capturing then.
+    Keep it for as long as a CUDA graph that uses it. Dropping it waits for any other stream that
+    has used it, so those streams must outlive it, and none may be capturing then.
 
     Args:
         q: The queries of such a call. Only their type, shape and device count.
@@ -36,12 +39,23 @@ def make_plan(
         window_size: As for `flash_attn_func`.
         broadcast_q: As for `jagged_flash_attention`.
     """
-    left, right = window_bounds("make_plan", window_size)
-    options = Options(None, causal, left, right, False, broadcast_q, False, 0)
+    with refusing_as(_NAME, {}):
+        expect_unnested("q", q)
+        expect_unnested("k", k)
+    options = call_options(_NAME, None, causal, window_size, False, 0)
+    options = options._replace(shared_q=flag(_NAME, "broadcast_q", broadcast_q))
+    q_offsets, k_offsets = _on_host("q_offsets", q_offsets), _on_host("k_offsets", k_offsets)
     # The device's offsets tell only the size of the batch.
     lengths = [
         None if offsets is None else q.new_empty(len(offsets), dtype=torch.int32)
         for offsets in (q_offsets, k_offsets, None)
     ]
-    call = describe_call(q, k, k, lengths, options, _tuning.current)
+    call = describe_call(q, k, k, lengths, options, _tuning.in_force())
     return _native.attention_plan(call, q_offsets, k_offsets)
+
+
+def _on_host(name: str, offsets: Iterable[int] | None) -> list[int] | None:
+    if not isinstance(offsets, Iterable | None):
+        raise mistyped(_NAME, name, "a list of integers", offsets)
+    offsets = offsets.tolist() if isinstance(offsets, Tensor) else offsets
+    return None if offsets is None else [count(_NAME, name, offset) for offset in offsets]

@@ -30,7 +30,8 @@ def dense(
     """
     (q_len, heads, head_dim), (k_len, kv_heads, _) = q.shape[-3:], k.shape[-3:]
     k, v = (tensor.repeat_interleave(heads // kv_heads, dim=-2) for tensor in (k, v))
-    scores = torch.einsum("...qhd,...khd->...hqk", q, k) * (scale or head_dim**-0.5)
+    scale = head_dim**-0.5 if scale is None else scale
+    scores = torch.einsum("...qhd,...khd->...hqk", q, k) * scale
     if softcap:
         scores = softcap * (scores / softcap).tanh()
     if alibi_slopes is not None:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from . import _native, _passes, _tuning
-from ._errors import expect_tensor
-from ._operators import CALL, Attend, Context, refuse_tangents, split
+from ._errors import FUNCTION, expect_tensor, unsupported
+from ._operators import CALL, Attend, Context, expect_operands, split
 from ._passes import Lengths, Options
+from ._seed import draw_seed
 
 variants: list[_native.Variant] = []
 """All that were loaded. An operator names one by its index."""
@@ -31,7 +32,7 @@ class Scores(NamedTuple):
         self, inputs: Sequence[Tensor], lengths: Lengths, options: Options
     ) -> tuple[Tensor, Tensor]:
         """The output and the LSE, with autograd."""
-        refuse_tangents(inputs)
+        expect_operands(inputs, lengths, zip(self.names.split(), self.tensors, strict=False))
         outputs: tuple[Tensor, Tensor] = attention(*self, list(inputs), *lengths, *options)
         return outputs
 
@@ -62,6 +63,9 @@ def _attend_built_in(
         scalars["soft_cap"] = softcap
     if alibi_slopes is not None:
         expect_tensor("slopes", alibi_slopes)
+        if alibi_slopes.requires_grad and torch.is_grad_enabled():
+            reason = "they get no gradient; detach them, or write a variant that learns them"
+            raise unsupported(FUNCTION, "slopes", reason)
         tensors["slopes"] = alibi_slopes.detach().contiguous()
     if dropout_p != 0:
         scalars["dropout"], tensors["seed"] = dropout_p, draw_seed(inputs[0].device)
@@ -73,11 +77,6 @@ def built_in(dropout_p: float, softcap: float, alibi_slopes: Tensor | None) -> A
     if dropout_p == 0 and softcap == 0 and alibi_slopes is None:
         return None
     return partial(_attend_built_in, dropout_p, softcap, alibi_slopes)
-
-
-def draw_seed(device: torch.device) -> Tensor:
-    """It is drawn on the device, so each replay of a CUDA graph gets a new one."""
-    return torch.randint(2**63 - 1, (1,), device=device)
 
 
 _SCORES = "int variant, str names, Tensor[] tensors, Scalar[] scalars"
@@ -110,7 +109,7 @@ def attention_backward(*args: Any) -> list[Tensor]:  # noqa: ANN401
     """The gradients of the inputs, and then those of the tensors that `learned` names."""
     dout, dlse, out, lse, learned = args[:5]
     scores = Scores(*args[5:9]).named()._replace(learned=learned.split())
-    call = (args[9], *split(args[10:]), _tuning.current)
+    call = (args[9], *split(args[10:]), _tuning.in_force())
     return _passes.backward(*call, (out, lse), dout, dlse, scores)
 
 

@@ -6,10 +6,20 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from . import _sparse_operators
-from ._attention import FLASH_NAMES, Result, Window, _options
+from ._arguments import Window, count, flag, integer, number
+from ._attention import FLASH_NAMES, Result, call_options
+from ._block_mask import expect_whole_blocks
 from ._call import autocast, check
-from ._errors import FUNCTION, about, bad_number, expect_tensor, expect_unnested, refusing_as
-from ._operators import refuse_tangents
+from ._errors import (
+    FUNCTION,
+    about,
+    bad_number,
+    expect_one_device,
+    expect_tensor,
+    expect_unnested,
+    refusing_as,
+)
+from ._operators import expect_operands
 from ._passes import Lengths, Options
 
 BLOCK = 128
@@ -46,21 +56,28 @@ def block_sparse_attention(
             A bool mask of `[batch, heads, query_blocks, key_blocks]`.
             `(counts, indices)`, int32 of `[batch, heads, query_blocks]` and `[..., n]`: a query
             block sees the first `count` of its indices.
-            FlexAttention's `BlockMask`. Its partial blocks count as whole, as its `mask_mod` is
-            not run; `causal` and `window_size` do apply within blocks.
+            FlexAttention's `BlockMask`. Within its partial blocks, `causal` and `window_size` must
+            hide all that its `mask_mod` does, or `NotImplementedError` is raised. The first call
+            with a mask waits for the GPU to tell.
         block_size: The queries and the keys of a block: powers of two from 128 on. By default 128,
             or that of the `BlockMask`. Blocks count from the start of each sequence.
-        max_seqlen_k: At least the longest sequence's keys. Only lists of jagged keys need it.
+        max_seqlen_k: At least the longest sequence's keys. Only lists of jagged keys need it. Any
+            other blocks must cover it.
     """
     name, lengths = "block_sparse_attention", (cu_seqlens_q, cu_seqlens_k, None)
-    options = _options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
+    options = call_options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
     with refusing_as(name, FLASH_NAMES):
-        inputs = _inputs((q, k, v), lengths, options)
+        inputs = _inputs((q, k, v), lengths)
         tensors, size, key_blocks = _unpack(blocks, block_size)
+        expect_one_device([("q", q), *[("blocks", tensor) for tensor in tensors]])
         if key_blocks is None:
             key_blocks = _count_blocks("k", k, cu_seqlens_k, max_seqlen_k, size[1])
+        elif cu_seqlens_k is not None and max_seqlen_k is not None:
+            _expect_cover(key_blocks * size[1], min(_longest("k", max_seqlen_k), k.shape[0]))
         outputs = _sparse_operators.attention(tensors, key_blocks, size, inputs, *lengths, *options)
-    return outputs if return_lse else outputs[0]
+        if isinstance(blocks, BlockMask):
+            expect_whole_blocks(blocks, q, k, lengths, options)
+    return outputs if flag(name, "return_lse", return_lse) else outputs[0]
 
 
 def select_blocks(
@@ -84,9 +101,9 @@ def select_blocks(
         a `block_size` of `(query_block, 128)`.
     """
     name, lengths = "select_blocks", (cu_seqlens_q, cu_seqlens_k, None)
-    options = _options(name, None, causal, window_size, False, 0)
+    options = call_options(name, None, causal, window_size, False, 0)
     with refusing_as(name, _SELECTING_NAMES):
-        inputs, longest = _inputs((q, k, k), lengths, options), (max_seqlen_q, max_seqlen_k)
+        inputs, longest = _inputs((q, k, k), lengths), (max_seqlen_q, max_seqlen_k)
         return _select(inputs, lengths, options, longest, ratio, query_block, keep_diagonal)
 
 
@@ -112,6 +129,10 @@ def two_stage_attention(
     """Attention to the blocks of 128 keys whose mean scores highest with a block's mean query.
 
     Each head selects for itself, and ties go to the lower index. The selection gets no gradient.
+    Under a causal mask or any right bound, no query's blocks depend on what comes after it: the
+    mean is that of the 128 queries that end with the block's first, and the key blocks that reach
+    past this query's last key are kept unscored.
+
     The arguments that are not listed, and the result, are those of `block_sparse_attention`.
 
     Args:
@@ -123,25 +144,25 @@ def two_stage_attention(
         max_seqlen_k: The same for keys.
     """
     name, lengths = "two_stage_attention", (cu_seqlens_q, cu_seqlens_k, None)
-    options = _options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
+    options = call_options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
     with refusing_as(name, _SELECTING_NAMES):
-        inputs, longest = _inputs((q, k, v), lengths, options), (max_seqlen_q, max_seqlen_k)
+        inputs, longest = _inputs((q, k, v), lengths), (max_seqlen_q, max_seqlen_k)
         mask = _select(inputs, lengths, options, longest, ratio, query_block, keep_diagonal)
         size = [query_block, BLOCK]
         outputs = _sparse_operators.attention([mask], 0, size, inputs, *lengths, *options)
-    return outputs if return_lse else outputs[0]
+    return outputs if flag(name, "return_lse", return_lse) else outputs[0]
 
 
-def _inputs(inputs: Sequence[Tensor], lengths: Lengths, options: Options) -> list[Tensor]:
+def _inputs(inputs: Sequence[Tensor], lengths: Lengths) -> list[Tensor]:
     for name, tensor in zip("qkv", inputs, strict=True):
         expect_unnested(name, tensor)
-    check(inputs, lengths, options)
+    check(inputs, lengths)
     for name, tensor, offsets in zip("qk", inputs, lengths, strict=False):
         if tensor.dim() != (4 if offsets is None else 3):
             outer = "batch, length" if offsets is None else "tokens"
             reason = f"expected [{outer}, heads, head_dim], found shape {list(tensor.shape)}"
             raise ValueError(about(FUNCTION, name, reason))
-    refuse_tangents(inputs)
+    expect_operands(inputs, lengths)
     return [autocast(tensor) for tensor in inputs]
 
 
@@ -158,7 +179,7 @@ def _unpack(
             tensors += [blocks.full_kv_num_blocks, blocks.full_kv_indices]
         key_blocks = -(-blocks.seq_lengths[1] // size[1])
     elif isinstance(blocks, Tensor):
-        tensors, key_blocks = [blocks], 0
+        tensors, key_blocks = [blocks], blocks.shape[-1] if blocks.dim() else 0
     elif isinstance(blocks, (tuple, list)) and len(blocks) == 2:
         tensors = list(blocks)
     else:
@@ -167,10 +188,22 @@ def _unpack(
     for tensor in tensors:
         expect_tensor("blocks", tensor)
     size = (BLOCK, BLOCK) if size is None else size
-    if not isinstance(size, (tuple, list)) or len(size) != 2 or min(size) < 1:
+    if not isinstance(size, (tuple, list)) or len(size) != 2 or 0 in size:
         reason = f"expected the queries and the keys of a block, found {size}"
         raise ValueError(about(FUNCTION, "block_size", reason))
-    return [tensor.contiguous() for tensor in tensors], list(size), key_blocks
+    size = [count(FUNCTION, "block_size", rows) for rows in size]
+    return [tensor.contiguous() for tensor in tensors], size, key_blocks
+
+
+def _expect_cover(covered: int, longest: int) -> None:
+    if longest > covered:
+        reason = "is how many keys they cover, but `max_seqlen_k` is larger"
+        raise bad_number(FUNCTION, "blocks", covered, reason)
+
+
+def _longest(side: str, found: int | Tensor) -> int:
+    name = f"max_seqlen_{side}"
+    return integer(FUNCTION, name, found.item() if isinstance(found, Tensor) else found)
 
 
 def _count_blocks(
@@ -178,7 +211,8 @@ def _count_blocks(
 ) -> int:
     if offsets is None:
         return -(-tensor.shape[1] // size)
-    if longest is None or longest < 0:
+    longest = -1 if longest is None else _longest(side, longest)
+    if longest < 0:
         reason = f"expected a bound, of 0 or more, on the lengths in `cu_seqlens_{side}`"
         raise ValueError(about(FUNCTION, f"max_seqlen_{side}", reason))
     return max(-(-longest // size), 1)
@@ -193,7 +227,12 @@ def _select(
     query_block: int,
     keep_diagonal: bool,
 ) -> Tensor:
-    if query_block < 1:
+    ratio, query_block = (
+        number(FUNCTION, "ratio", ratio),
+        count(FUNCTION, "query_block", query_block),
+    )
+    keep_diagonal = flag(FUNCTION, "keep_diagonal", keep_diagonal)
+    if query_block == 0:
         raise bad_number(FUNCTION, "query_block", query_block, "is not positive")
     q, k = inputs[0].detach(), inputs[1].detach()
     shape = [

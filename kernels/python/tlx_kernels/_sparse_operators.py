@@ -43,7 +43,7 @@ def _backward(
 ) -> list[Tensor]:
     raw = blocks, key_blocks, size
     return _passes.backward(
-        inputs, *split(rest), _tuning.current, (out, lse), dout, dlse, blocks=raw
+        inputs, *split(rest), _tuning.in_force(), (out, lse), dout, dlse, blocks=raw
     )
 
 
@@ -81,7 +81,7 @@ def select(
     *rest: object,
 ) -> Tensor:
     (q, k), selection = inputs, (ratio, query_block, keep_diagonal)
-    call = _passes.describe_call(q, k, k, *split(rest), _tuning.current)
+    call = _passes.describe_call(q, k, k, *split(rest), _tuning.in_force())
     mask = q.new_empty(shape, dtype=torch.bool)
     _native.select_blocks(call, selection, mask, partial(_passes.scratch, q))
     return mask

@@ -1,12 +1,15 @@
 """Choices that change how attention runs, but not what it computes."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from threading import get_ident
 from typing import Literal, NamedTuple
 
 import torch
 
 from . import _native
+from ._arguments import count, flag, mistyped
 from ._errors import about
 from ._kernel import Kernel
 
@@ -24,12 +27,25 @@ class Tuning(NamedTuple):
     plan: _native.Plan | None = None
 
 
-# It is not local to a thread, because autograd runs backward passes on threads of its own.
-current = Tuning()
+_DEFAULT = Tuning()
+
+# The open blocks of all threads, oldest first, as autograd runs backward passes on threads of its
+# own. Each block removes only its own entry, so they may end in any order.
+_blocks: dict[object, tuple[int, Tuning]] = {}
+
+
+def in_force() -> Tuning:
+    """That of this thread's innermost block, or else of the latest block of any thread."""
+    if not _blocks:
+        return _DEFAULT
+    blocks, own_thread = list(_blocks.copy().values()), get_ident()
+    blocks = [block for block in blocks if block[0] == own_thread] or blocks
+    return blocks[-1][1] if blocks else _DEFAULT
 
 
 def for_operator() -> Tuning:
-    """`current`, but with no plan for a CUDA graph, which a compiler replays on other offsets."""
+    """`in_force`, but with no plan for a CUDA graph, which a compiler replays on other offsets."""
+    current = in_force()
     if current.plan is None or not torch.cuda.is_available():
         return current
     return current._replace(plan=None) if torch.cuda.is_current_stream_capturing() else current
@@ -47,8 +63,9 @@ def tuning(
 ) -> Iterator[None]:
     """Within the block, every thread's attention runs with these choices, and the rest as default.
 
-    An eager backward pass of plain attention keeps the choices of its forward pass. A call that
-    cannot follow a choice raises a `ValueError` that names it.
+    A thread's own block comes before those of other threads. An eager backward pass of plain
+    attention keeps the choices of its forward pass. A call that cannot follow a choice raises a
+    `ValueError` that names it.
 
     Args:
         scheduler: How tiles of work reach CTAs. Only Blackwell has `"launch_control"`.
@@ -60,15 +77,30 @@ def tuning(
         forward_kernel: A kernel from `load`, to run in place of the shipped one.
         backward_kernel: The same for the backward pass.
     """
-    global current
+    if not isinstance(scheduler, str | None):
+        raise mistyped("tuning", "scheduler", "a name", scheduler)
+    if not isinstance(plan, _native.Plan | None):
+        raise mistyped("tuning", "plan", "what `make_plan` returns", plan)
+    ctas = None if backward_ctas is None else count("tuning", "backward_ctas", backward_ctas)
+    checks = flag("tuning", "check_offsets", check_offsets)
     forward = _unwrap("forward_kernel", forward_kernel)
     backward = _unwrap("backward_kernel", backward_kernel)
-    former = current
-    current = Tuning(scheduler, backward_ctas, check_offsets, forward, backward, plan)
+    block = object()
     try:
+        _blocks[block] = get_ident(), Tuning(scheduler, ctas, checks, forward, backward, plan)
         yield
     finally:
-        current = former
+        _blocks.pop(block, None)
+
+
+def _close_blocks_of_lost_threads() -> None:
+    """Only the thread that forks lives on in the child, so the others' blocks would never end."""
+    for block, (thread, _) in list(_blocks.items()):
+        if thread != get_ident():
+            del _blocks[block]
+
+
+os.register_at_fork(after_in_child=_close_blocks_of_lost_threads)
 
 
 def _unwrap(name: str, kernel: Kernel | None) -> _native.Kernel | None:

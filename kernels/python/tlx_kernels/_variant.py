@@ -1,16 +1,17 @@
 """A variant from someone's own crate, as a differentiable function."""
 
 import os
+from numbers import Integral
 
 import torch
 from torch import Tensor
 
 from . import _native, _scores
-from ._attention import FLASH_NAMES, Result, Window, window_bounds
+from ._arguments import Window, flag, number
+from ._attention import FLASH_NAMES, Result, call_options
 from ._call import call
 from ._errors import about
 from ._kernel import StrPath
-from ._passes import Options
 
 _DTYPES = {
     "bool": torch.bool,
@@ -87,26 +88,27 @@ class Variant:
         Args:
             **arguments: Each field by name: a number for a scalar, and a tensor for a table. A
                 tensor is made contiguous and of the table's type, if it is not. A learned table
-                gets a gradient if it requires one.
+                gets a gradient if it requires one, which `deterministic` refuses.
         """
-        tensors, scalars = {}, {}
+        options = call_options(
+            self.name, softmax_scale, causal, window_size, deterministic, sm_margin
+        )
+        tensors = {}
+        scalars: dict[str, float] = {}
         for name, value in arguments.items():
             if name in self._dtypes:
-                tensors[name] = self._table(name, value)
+                tensors[name] = self._table(name, value, options.deterministic)
             elif isinstance(value, Tensor):
                 reason = f"the variant has no such tensor, but {list(self._dtypes)}"
                 raise ValueError(about(self.name, name, reason))
+            elif isinstance(value, Integral):
+                scalars[name] = value if isinstance(value, int) else int(value)
             else:
-                scalars[name] = value
-        left, right = window_bounds(self.name, window_size)
-        causal, deterministic = bool(causal), bool(deterministic)
-        options = Options(
-            softmax_scale, causal, left, right, False, False, deterministic, sm_margin
-        )
+                scalars[name] = number(self.name, name, value)
         lengths = (cu_seqlens_q, cu_seqlens_k, seqused_k)
         attend = _scores.gather(self._index, tensors, scalars).attend
         outputs = call(self.name, _NAMES, (q, k, v), lengths, options, attend)
-        return outputs if return_lse else outputs[0]
+        return outputs if flag(self.name, "return_lse", return_lse) else outputs[0]
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another process reads the kernels anew, from the same folder."""
@@ -118,15 +120,19 @@ class Variant:
     def __repr__(self) -> str:
         return f"<variant {self.name}({', '.join(self.fields)})>"
 
-    def _table(self, name: str, value: Tensor | float) -> Tensor:
+    def _table(self, name: str, value: Tensor | float, deterministic: bool) -> Tensor:
         if not isinstance(value, Tensor):
             raise TypeError(about(self.name, name, f"expected a tensor, found {type(value)}"))
         dtype = self._dtypes[name]
         if value.is_floating_point() != dtype.is_floating_point:
             raise ValueError(about(self.name, name, f"expected {dtype}, found {value.dtype}"))
-        if name not in self._learned and value.requires_grad and torch.is_grad_enabled():
-            reason = "it requires a gradient; make its field `Learned`, or detach it"
-            raise ValueError(about(self.name, name, reason))
+        if value.requires_grad and torch.is_grad_enabled():
+            if name not in self._learned:
+                reason = "it requires a gradient; make its field `Learned`, or detach it"
+                raise ValueError(about(self.name, name, reason))
+            if deterministic:
+                reason = "its gradient is not deterministic; detach it, or drop `deterministic`"
+                raise ValueError(about(self.name, name, reason))
         return value.to(dtype).contiguous()
 
 

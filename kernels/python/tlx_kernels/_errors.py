@@ -61,11 +61,6 @@ def expect_unnested(name: str, found: Tensor) -> None:
         raise unsupported(FUNCTION, name, reason)
 
 
-def expect_count(name: str, found: int) -> None:
-    if found < 0:
-        raise bad_number(FUNCTION, name, found, "is negative")
-
-
 def expect_one_device(named: Iterable[tuple[str, Tensor | None]]) -> None:
     """Each tensor argument of an operator must pass through here first.
 

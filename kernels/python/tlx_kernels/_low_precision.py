@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from . import _native, _passes, _tuning
-from ._attention import Result, Window, window_bounds
-from ._errors import FUNCTION, about, expect_count, expect_tensor, expect_unnested, refusing_as
-from ._operators import Context, refuse_tangents
+from ._arguments import Window, flag
+from ._attention import Result, call_options
+from ._errors import FUNCTION, about, expect_tensor, expect_unnested, refusing_as
+from ._operators import Context, expect_operands
 from ._passes import Options, copyable
 from ._quantise import FP8_TYPES, to_fp8, to_mxfp8
 
@@ -70,12 +71,13 @@ def fp8_attention(
         `out` in bfloat16, and `lse` as `flash_attn_func` gives it.
     """
     name, descales = "fp8_attention", (q_descale, k_descale, v_descale)
-    offsets, window = (cu_seqlens_q, cu_seqlens_k), window_bounds(name, window_size)
-    settings = (*offsets, softmax_scale, bool(causal), *window, False, sm_margin)
+    options = call_options(name, softmax_scale, causal, window_size, False, sm_margin)
+    settings = (cu_seqlens_q, cu_seqlens_k, *options[:4], False, options.sm_margin)
     with refusing_as(name, _NAMES):
         _check((q, k, v), descales, settings, FP8_TYPES)
         _refuse_gradients((q, k, v), "FP8 has no backward pass; use `mxfp8_attention`")
         dtype = next((x.dtype for x in (q, k, v) if x.dtype in FP8_TYPES), FP8_TYPES[0])
+        incoherent = flag(name, "incoherent", incoherent)
         rotates = incoherent and q.dtype == k.dtype == torch.bfloat16 and q.dim() > 0
         seed = 0 if rotates and q.shape[-1] in (64, 128, 256) else None
         pairs = []
@@ -88,7 +90,7 @@ def fp8_attention(
                 pairs.append((x, scales.reshape(1) if scales.dim() == 0 else scales.contiguous()))
         data, all_scales = map(list, zip(*pairs, strict=True))
         outputs = _forward(data, all_scales, False, *settings)
-    return outputs if return_lse else outputs[0]
+    return outputs if flag(name, "return_lse", return_lse) else outputs[0]
 
 
 def mxfp8_attention(
@@ -118,8 +120,8 @@ def mxfp8_attention(
     the head dim for `q` and `k`, and along the sequence for `v`. There is then no backward pass.
     """
     name, descales = "mxfp8_attention", (q_descale, k_descale, v_descale)
-    offsets, window = (cu_seqlens_q, cu_seqlens_k), window_bounds(name, window_size)
-    settings = (*offsets, softmax_scale, bool(causal), *window, bool(deterministic), sm_margin)
+    options = call_options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
+    settings = (cu_seqlens_q, cu_seqlens_k, *options[:4], options.deterministic, options.sm_margin)
     with refusing_as(name, _NAMES):
         _check((q, k, v), descales, settings, FP8_TYPES[:1])
         if q.dtype == k.dtype == v.dtype == torch.bfloat16:
@@ -138,7 +140,7 @@ def mxfp8_attention(
                     pairs.append((x, descale))
             data, scales = map(list, zip(*pairs, strict=True))
             outputs = _forward(data, scales, True, *settings)
-    return outputs if return_lse else outputs[0]
+    return outputs if flag(name, "return_lse", return_lse) else outputs[0]
 
 
 def _check(
@@ -158,11 +160,8 @@ def _check(
             if x.dtype == torch.bfloat16:
                 reason = f"`{name}` is bfloat16, and gets its scales here"
                 raise ValueError(about(FUNCTION, f"{name}_scales", reason))
-    for name, offsets in zip(("q_offsets", "k_offsets"), settings, strict=False):
-        if offsets is not None:
-            expect_tensor(name, offsets)
-    refuse_tangents(inputs)
-    expect_count("sm_margin", settings[-1])
+    scales = zip(("q_scales", "k_scales", "v_scales"), descales, strict=True)
+    expect_operands(inputs, settings[:2], scales)
 
 
 def _refuse_gradients(inputs: Sequence[Tensor], reason: str) -> None:

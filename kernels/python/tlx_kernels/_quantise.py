@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from . import _native
+from ._arguments import integer
 from ._device import locate
-from ._errors import FUNCTION, about, bad_number, expect_tensor, expect_unnested, refusing_as
+from ._errors import FUNCTION, about, bad_number, expect_one_device, expect_unnested, refusing_as
 
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _BLOCK_ROWS, _PACKED_BYTES = 128, 512
@@ -41,6 +42,8 @@ def quantise_fp8(
         _check(x, cu_seqlens)
         if dtype not in FP8_TYPES:
             raise ValueError(about(FUNCTION, "dtype", f"expected one of {FP8_TYPES}, not {dtype}"))
+        if rotation_seed is not None:
+            rotation_seed = integer(FUNCTION, "rotation_seed", rotation_seed)
         if rotation_seed is not None and not 0 <= rotation_seed < 2**32:
             raise bad_number(FUNCTION, "rotation_seed", rotation_seed, "is not from 0 to 2^32 - 1")
         data, scales = to_fp8(x.detach(), cu_seqlens, dtype, rotation_seed)
@@ -76,8 +79,7 @@ def quantise_mxfp8(
 
 def _check(x: Tensor, offsets: Tensor | None) -> None:
     expect_unnested("x", x)
-    if offsets is not None:
-        expect_tensor("offsets", offsets)
+    expect_one_device([("x", x), ("offsets", offsets)])
 
 
 def _blocks(x: Tensor, offsets: Tensor | None) -> tuple[int, ...]:

@@ -51,6 +51,13 @@ def test_windows(any_device: str, window_size: tuple[int, int], window: tuple[in
     check(ours, partial(dense, window=window), q, k, v)
 
 
+@pytest.mark.parametrize("scale", [0.0, -0.1])
+def test_any_finite_scale(any_device: str, scale: float) -> None:
+    q, k, v = (randn(1, length, 1, 64, device=any_device) for length in (30, 50, 50))
+    ours = partial(tlx.flash_attn_func, softmax_scale=scale, causal=True, return_lse=True)
+    check(ours, partial(dense, scale=scale, causal=True), q, k, v)
+
+
 def test_varlen_with_used_keys_and_too_small_a_max_seqlen(device: str) -> None:
     lengths = int32(QUERIES, device), int32(KEYS, device), 1, 1
     used = int32([9, 5, 100], device)

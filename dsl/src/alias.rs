@@ -203,7 +203,7 @@ fn recast<U: Element, S>(
         if let Some((id, _)) = trace.builder.kernel().buffers.iter().find(|(_, b)| is_like(b)) {
             return Ok(id);
         }
-        let name = trace.frames.unique(&format!("{}.{}", host.name, U::DTYPE));
+        let name = trace.names.unique(&format!("{}.{}", host.name, U::DTYPE));
         let site = trace.site_id(location);
         trace.builder.buffer(Buffer { name, dtype: U::DTYPE, shape, placement, site, ..host })
     }));

@@ -128,7 +128,7 @@ pub type NamedBarrier = Barrier<Named>;
 /// ```
 #[track_caller]
 pub fn alloc_barriers(count: usize, arrivals: usize) -> Barriers {
-    let name = with(|trace| trace.frames.take_name("barriers", None));
+    let name = with(|trace| trace.names.take("barriers"));
     Barriers::declare(name, count, BarrierKind::Phased { arrivals })
 }
 
@@ -154,7 +154,7 @@ pub fn alloc_barriers(count: usize, arrivals: usize) -> Barriers {
 /// ```
 #[track_caller]
 pub fn alloc_warp_barrier(count: usize, warps: usize, arrivals: usize) -> Barriers {
-    let name = with(|trace| trace.frames.take_name("barriers", None));
+    let name = with(|trace| trace.names.take("barriers"));
     Barriers::declare(name, count, BarrierKind::PerThread { warps, arrivals })
 }
 
@@ -205,7 +205,7 @@ pub fn mbarrier_try_wait_suspend_ns(nanoseconds: u32) {
 /// ```
 #[track_caller]
 pub fn alloc_named_barriers(count: usize, threads: usize) -> NamedBarriers {
-    let name = with(|trace| trace.frames.take_name("named_barriers", None));
+    let name = with(|trace| trace.names.take("named_barriers"));
     Barriers::declare(name, count, BarrierKind::Named { threads })
 }
 

@@ -104,10 +104,7 @@ pub(crate) fn allocate<T: Element, S>(
     stages: usize,
     placement: Placement,
 ) -> Buffers<T, S> {
-    let name = with(|trace| {
-        let id = trace.builder.kernel().buffers.next_key();
-        trace.frames.take_name("buffer", Some(id))
-    });
+    let name = with(|trace| trace.names.take("buffer"));
     Buffers::declare(name, space, shape, stages, placement)
 }
 

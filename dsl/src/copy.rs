@@ -195,7 +195,7 @@ pub fn async_descriptor_prefetch_tensor<T: Element>(desc: Desc<T>, at: impl Coor
 /// A new shared buffer for one call. Replicas that share this code must not share its buffer.
 #[track_caller]
 pub(crate) fn hidden_view<T: Element>(name: &str, shape: Shape) -> Smem<T> {
-    let (name, replicas) = with(|trace| (trace.frames.unique(name), trace.tasks.shared_replicas));
+    let (name, replicas) = with(|trace| (trace.names.unique(name), trace.tasks.shared_replicas));
     let (stages, stage): (usize, I32) = match replicas {
         Some(replicas) => (replicas, Value::of(Op::ReplicaId)),
         None => (1, val(0)),

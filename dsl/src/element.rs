@@ -4,7 +4,7 @@ use half::{bf16, f16};
 use tlx_ir::Dtype;
 
 /// Keeps a trait to the types of this crate.
-pub trait Sealed {}
+pub trait Sealed: Sync {}
 
 /// A type that scalars, tiles and buffers can hold: `bool`, an [`Int`], a [`Float`] or a
 /// [`Narrow`] float.

@@ -2,7 +2,7 @@
 
 use tlx_ir::{self as ir, Block, Dtype, Error, InlinePtx, Location, Op, Type};
 
-use crate::trace::{build, record, refuse};
+use crate::trace::{build, record, refuse, with};
 use crate::{Element, Kind, Scalar, Tiled, Value, Values};
 
 /// Runs `body` on the elements at each place of a tile, or of a tuple of tiles. TLX's
@@ -61,7 +61,11 @@ pub fn reduce<V: Values<Tiled>>(
 fn closure(params: &[Dtype], body: impl Fn(&mut &[ir::Value]) -> Vec<ir::Value>) -> Block {
     let types = Vec::from_iter(params.iter().copied().map(Type::Scalar));
     let params = build(Location::caller(), |builder| Ok(builder.open(&types)));
+    // Like a loop's body, it runs once here and many times on the device.
+    let location = Location::caller();
+    with(|trace| trace.control.push(location));
     let yields = body(&mut &*params);
+    with(|trace| trace.control.pop());
     build(Location::caller(), |builder| builder.close(yields))
 }
 

@@ -42,6 +42,7 @@ mod frames;
 mod inline;
 mod iterator;
 mod layout;
+mod names;
 mod narrow;
 mod operand;
 mod operators;
@@ -140,10 +141,12 @@ pub use warp::{vote_ballot_sync, warp_redux};
 /// What the macros expand to. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
+    pub use crate::names::{after, name, name_parts};
     pub use crate::parameter::{field, parameter};
     pub use crate::range::{range, range_inclusive};
     pub use crate::staging::branch::branch;
-    pub use crate::staging::capture::{Called, Changed, Named};
+    pub use crate::staging::capture::{Called, Changed, Named, Watched, shadowed};
+    pub use crate::staging::cells::{Concrete, Generic, refuse_cells};
     pub use crate::staging::compare::Left;
     pub use crate::staging::loops::{While, steps};
     pub use crate::trace::{enter, mark, trace};
@@ -151,7 +154,8 @@ pub mod __private {
     /// The methods that apply where an inherent one of the same name does not.
     pub mod methods {
         pub use crate::staging::branch::JoinStates as _;
-        pub use crate::staging::capture::{Fallback as _, NamedState as _};
+        pub use crate::staging::capture::{Fallback as _, Inert as _};
+        pub use crate::staging::cells::NotSync as _;
         pub use crate::staging::compare::{Equality as _, Order as _};
     }
 }

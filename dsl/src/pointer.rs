@@ -1,7 +1,7 @@
 //! Plain loads and stores of global memory.
 
 use std::marker::PhantomData;
-use std::ops::{Add, AddAssign};
+use std::ops::{Add, AddAssign, Sub, SubAssign};
 
 use tlx_ir::{Access, Binary, CacheLevel, Dtype, Op};
 
@@ -9,8 +9,8 @@ use crate::operand::{Joint, Joint3, operand};
 use crate::trace::{Handle, compute, record};
 use crate::{Bool, Element, Input, Int, Kind, Operand, Scalar, State, Tiled, U64, Value, Visitor};
 
-/// Addresses in global memory: a [`Ptr`] or a [`PtrTile`]. Adding an integer moves them by that
-/// many elements, and adding a tile of integers gives a tile of addresses.
+/// Addresses in global memory: a [`Ptr`] or a [`PtrTile`]. Adding or subtracting an integer moves
+/// them by that many elements, and a tile of integers gives a tile of addresses.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Pointer<T, K> {
@@ -166,6 +166,31 @@ where
     #[track_caller]
     fn add_assign(&mut self, distance: R) {
         *self = self.moved(distance);
+    }
+}
+
+/// The opposite of `distance`, in 64 bits, where it cannot wrap.
+#[track_caller]
+fn negated<R: Input<Element: Int>>(distance: R) -> Value<i64, R::Kind> {
+    -Value::<R::Element, R::Kind>::new(distance.source().handle(R::Element::DTYPE)).to::<i64>()
+}
+
+impl<T: Element, K: Kind, R: Input<Element: Int>> Sub<R> for Pointer<T, K> {
+    type Output = Pointer<T, Joint<K, R>>;
+
+    #[track_caller]
+    fn sub(self, distance: R) -> Self::Output {
+        self.moved(negated(distance))
+    }
+}
+
+impl<T: Element, K, R: Input<Element: Int>> SubAssign<R> for Pointer<T, K>
+where
+    K: Kind<With<R::Kind> = K>,
+{
+    #[track_caller]
+    fn sub_assign(&mut self, distance: R) {
+        *self = self.moved(negated(distance));
     }
 }
 

@@ -2,80 +2,145 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use tlx_ir::{Compare, Error, Op};
+use tlx_ir::{Compare, Error};
 
 use crate::operand::{Number, Source};
 use crate::trace::refuse;
-use crate::{I32, IntoI32, State, val};
+use crate::{Bool, I32, IntoI32, State, U32, select, val};
 
-/// What `a..b` or `a..=b` gives if a bound is an [`I32`]. A `for` over it is a loop on the device.
-///
-/// The counter steps once past the range, and must still fit in an `i32` there.
+/// What `a..b` or `a..=b` gives if a bound is an [`I32`]. A `for` over it is a loop on the device,
+/// which takes the numbers that Rust's range would.
 #[derive(Clone, Copy, Debug, State)]
 #[must_use]
-pub struct DeviceRange {
-    low: I32,
-    /// The first number above the range.
-    high: I32,
-    /// `None` for 1.
-    step: Option<I32>,
+pub struct DeviceRange(Form);
+
+#[derive(Clone, Copy, Debug, State)]
+enum Form {
+    /// `start..end`, whose counter can stop at `end`.
+    HalfOpen {
+        start: I32,
+        end: I32,
+    },
+    Stepped(Stepped),
+}
+
+/// A range that may have no number after its last, at which a counter could stop.
+#[derive(Clone, Copy, Debug, State)]
+struct Stepped {
+    has_items: Bool,
+    first: I32,
+    /// The farthest number that it may take.
+    bound: I32,
+    /// How many numbers lie between two of its own, if any may.
+    gap: Option<U32>,
     descends: bool,
+}
+
+/// How a loop counts through a range.
+pub(crate) struct Counter {
+    pub first: I32,
+    pub step: I32,
+    /// The loop goes on while its number stands in this `order` to `end`.
+    pub end: I32,
+    pub order: Compare,
+    /// Whether the first turn runs, if the number is compared before each step and not after it,
+    /// when it may have wrapped.
+    pub has_items: Option<Bool>,
 }
 
 impl DeviceRange {
     /// `start..end`, for code that has no tlx attribute.
     #[track_caller]
     pub fn new(start: impl IntoI32, end: impl IntoI32) -> Self {
-        Self { low: start.into_i32(), high: end.into_i32(), step: None, descends: false }
+        Self(Form::HalfOpen { start: start.into_i32(), end: end.into_i32() })
     }
 
-    /// Takes the first number and then each `step`-th. `step` must be positive.
+    #[track_caller]
+    fn inclusive(first: impl IntoI32, last: impl IntoI32) -> Self {
+        let (first, bound) = (first.into_i32(), last.into_i32());
+        Self(Form::Stepped(Stepped::ascending(first.le(bound), first, bound)))
+    }
+
+    /// Takes the first number and then each `step`-th. A build-time `step` must be positive; a
+    /// device one that is not leaves only the first number.
     #[track_caller]
     pub fn step_by(self, step: impl IntoI32) -> Self {
-        if let Source::Int(known @ ..=0) = step.source() {
-            refuse(
+        let gap = match step.source() {
+            Source::Int(known @ ..=0) => refuse(
                 Error::new(format!("a step is positive, not {known}")).help("`rev` counts down"),
-            );
-        }
-        let step = match self.step {
-            Some(earlier) => earlier * step,
-            None => step.into_i32(),
+            ),
+            Source::Int(known) => val(u32::try_from(known - 1).unwrap_or(u32::MAX)),
+            _ => (step.into_i32().max(0) - 1).to(),
         };
-        Self { step: Some(step), ..self }
+        let range = self.stepped();
+        let gap = match range.gap {
+            // The steps multiply.
+            Some(earlier) => {
+                let [a, b] = [earlier.to::<u64>(), gap.to()];
+                (a * b + a + b).min(u32::MAX).to()
+            }
+            None => gap,
+        };
+        Self(Form::Stepped(Stepped { gap: Some(gap), ..range }))
     }
 
     /// The same numbers, last first.
     #[track_caller]
-    pub fn rev(mut self) -> Self {
-        if let Some(step) = self.step {
-            // Move the far bound next to the last number. An empty range stays empty.
-            let span = ((self.high - self.low).div_ceil(step) - 1) * step + 1;
-            if self.descends {
-                self.low = self.high - span;
-            } else {
-                self.high = self.low + span;
+    pub fn rev(self) -> Self {
+        let range = self.stepped();
+        let last = match range.gap {
+            Some(gap) => {
+                let span = range.span();
+                range.back(range.bound, select(gap.ge(span), span, span % (gap + 1)))
+            }
+            None => range.bound,
+        };
+        let (bound, descends) = (range.first, !range.descends);
+        Self(Form::Stepped(Stepped { first: last, bound, descends, ..range }))
+    }
+
+    #[track_caller]
+    fn stepped(self) -> Stepped {
+        match self.0 {
+            Form::HalfOpen { start, end } => Stepped::ascending(start.lt(end), start, end - 1),
+            Form::Stepped(range) => range,
+        }
+    }
+
+    #[track_caller]
+    pub(crate) fn counter(self) -> Counter {
+        match self.0 {
+            Form::HalfOpen { start, end } => {
+                Counter { first: start, step: val(1), end, order: Compare::Lt, has_items: None }
+            }
+            Form::Stepped(range) => {
+                let (size, end) = match range.gap {
+                    Some(gap) => ((gap + 1).to(), range.back(range.bound, gap.min(range.span()))),
+                    None => (val(1), range.bound),
+                };
+                let (step, order) =
+                    if range.descends { (-size, Compare::Gt) } else { (size, Compare::Lt) };
+                Counter { first: range.first, step, end, order, has_items: Some(range.has_items) }
             }
         }
-        Self { descends: !self.descends, ..self }
+    }
+}
+
+impl Stepped {
+    fn ascending(has_items: Bool, first: I32, bound: I32) -> Self {
+        Self { has_items, first, bound, gap: None, descends: false }
     }
 
-    /// The counter's first value, and what each iteration adds to it.
+    /// The distance from the first number to the bound, if the range has items.
     #[track_caller]
-    pub(crate) fn first_and_step(self) -> (I32, I32) {
-        match (self.descends, self.step) {
-            (false, None) => (self.low, val(1)),
-            (false, Some(step)) => (self.low, step),
-            (true, None) => (self.high - 1, val(-1)),
-            (true, Some(step)) => (self.high - 1, -step),
-        }
+    fn span(self) -> U32 {
+        if self.descends { self.first - self.bound } else { self.bound - self.first }.to()
     }
 
-    /// The comparison that holds while `counter` is in the range.
-    pub(crate) fn test(self, counter: tlx_ir::Value) -> Op {
-        match self.descends {
-            false => Op::Compare(Compare::Lt, counter, self.high.get()),
-            true => Op::Compare(Compare::Ge, counter, self.low.get()),
-        }
+    /// `number`, moved against the range's direction.
+    #[track_caller]
+    fn back(self, number: I32, distance: U32) -> I32 {
+        if self.descends { number + distance.to::<i32>() } else { number - distance.to::<i32>() }
     }
 }
 
@@ -128,7 +193,7 @@ impl<End: IntoI32> Bound<End> for I32 {
     }
 
     fn through(self, end: End) -> DeviceRange {
-        DeviceRange::new(self, end.into_i32() + 1)
+        DeviceRange::inclusive(self, end)
     }
 }
 
@@ -141,6 +206,6 @@ impl<Start: Number + IntoI32> Bound<I32> for Start {
     }
 
     fn through(self, end: I32) -> DeviceRange {
-        DeviceRange::new(self, end + 1)
+        DeviceRange::inclusive(self, end)
     }
 }

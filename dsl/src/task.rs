@@ -2,7 +2,7 @@
 
 use tlx_ir::{Error, Location, Op, Task};
 
-use crate::frames::UniqueNames;
+use crate::names::UniqueNames;
 use crate::trace::{Handle, build, record, refuse, refuse_at, with};
 use crate::{I32, Value};
 

@@ -2,13 +2,17 @@
 
 use std::any::Any;
 use std::cell::RefCell;
+use std::fmt;
+use std::marker::PhantomData;
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::MutexGuard;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use tlx_ir::{self as ir, Builder, Error, Kernel, Location, Op, Site, Type};
 
 use crate::derivative::Marks;
 use crate::frames::Frames;
+use crate::names::Names;
 use crate::task::{DEFAULT_WARPS, Tasks};
 
 /// The most statements and turns of loops that one kernel runs at build time.
@@ -24,6 +28,9 @@ pub(crate) struct Trace {
     pub id: TraceId,
     pub builder: Builder,
     pub frames: Frames,
+    pub names: Names,
+    /// The device loops and branches being recorded, outermost first.
+    pub control: Vec<Location>,
     pub tasks: Tasks,
     pub marks: Marks,
     steps: usize,
@@ -42,8 +49,16 @@ impl Trace {
 }
 
 /// Tells one run of a kernel's function from every other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct TraceId(u64);
+///
+/// It is `Sync` but not `Send`, like a lock's guard. So no static can hold a device value.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct TraceId(u64, PhantomData<MutexGuard<'static, ()>>);
+
+impl fmt::Debug for TraceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
 
 impl TraceId {
     /// Refuses what was kept from another kernel, where its numbers meant something else.
@@ -84,9 +99,11 @@ pub fn trace(name: &str, body: impl FnOnce()) -> Result<Kernel, Error> {
     static TRACES: AtomicU64 = AtomicU64::new(0);
     let location = Location::caller();
     let outer = CURRENT.replace(Some(Trace {
-        id: TraceId(TRACES.fetch_add(1, Ordering::Relaxed)),
+        id: TraceId(TRACES.fetch_add(1, Ordering::Relaxed), PhantomData),
         builder: Builder::new(name, location.into()),
         frames: Frames::new(location),
+        names: Names::default(),
+        control: Vec::new(),
         tasks: Tasks::default(),
         marks: Marks::default(),
         steps: 0,
@@ -94,9 +111,7 @@ pub fn trace(name: &str, body: impl FnOnce()) -> Result<Kernel, Error> {
     let outcome = panic::catch_unwind(AssertUnwindSafe(body));
     let Trace { builder, frames, tasks, .. } = CURRENT.replace(outer).expect("it was set above");
     outcome.map_err(|payload| explain(payload).at(&frames.site(frames.statement())))?;
-    let mut kernel = builder.finish(tasks.default_warps.unwrap_or(DEFAULT_WARPS))?;
-    frames.rename_buffers(&mut kernel);
-    Ok(kernel)
+    builder.finish(tasks.default_warps.unwrap_or(DEFAULT_WARPS))
 }
 
 /// Runs `body` and drops the operations that it records, so only its build-time results are of use.
@@ -183,7 +198,7 @@ pub(crate) fn statement() -> Location {
 }
 
 /// Device functions also run outside kernels, on build-time values; then nothing is noted.
-fn if_tracing<R>(update: impl FnOnce(&mut Trace) -> R) -> Option<R> {
+pub(crate) fn if_tracing<R>(update: impl FnOnce(&mut Trace) -> R) -> Option<R> {
     CURRENT.with_borrow_mut(|trace| trace.as_mut().map(update))
 }
 
@@ -201,11 +216,11 @@ pub(crate) fn count_step(location: Location) {
     }
 }
 
-/// Notes the start of a statement, and the names that it binds.
+/// Notes the start of a statement.
 #[track_caller]
-pub fn mark(names: &'static [&'static str]) {
+pub fn mark() {
     let location = Location::caller();
-    if_tracing(|trace| trace.frames.mark(location, names));
+    if_tracing(|trace| trace.frames.mark(location));
     count_step(location);
 }
 
@@ -217,7 +232,10 @@ pub fn enter() -> Call {
         // Without its callers, which are all alike.
         refuse_at(error.at(&statement().into()), statement());
     }
-    if_tracing(|trace| trace.frames.enter());
+    if_tracing(|trace| {
+        trace.names.count_call(trace.frames.depth());
+        trace.frames.enter();
+    });
     Call(())
 }
 

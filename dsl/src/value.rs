@@ -190,12 +190,28 @@ impl<T: Element, K: Kind> Value<T, K> {
         binary(Binary::Max, self, other)
     }
 
-    /// `self.max(low).min(high)`.
+    /// The nearest value from `low` to `high`. A NaN stays a NaN. Build-time bounds must be in
+    /// order; device ones that are not give `high`.
     ///
-    /// TLX's `clamp`; `max` and `min` in PTX. [`Value`] has an example.
+    /// TLX's `clamp`; `max` and `min` in PTX, or `selp` for floats. [`Value`] has an example.
     #[track_caller]
     pub fn clamp<L: Operand<T>, H: Operand<T>>(self, low: L, high: H) -> Value<T, Joint3<K, L, H>> {
-        self.max(low).min(high)
+        let is_ordered = match (low.source(), high.source()) {
+            (Source::Int(low), Source::Int(high)) => low <= high,
+            (Source::Float(low), Source::Float(high)) => low <= high,
+            _ => true,
+        };
+        if !is_ordered {
+            refuse(Error::new("the bounds of `clamp` are out of order, or one is NaN"));
+        }
+        if !T::DTYPE.is_float() {
+            return self.max(low).min(high);
+        }
+        let (low, high) = (operand::<T>(low), operand::<T>(high));
+        let below = compute(Op::Compare(Compare::Lt, self.get(), low)).get();
+        let raised = compute(Op::Select(below, low, self.get())).get();
+        let above = compute(Op::Compare(Compare::Gt, raised, high)).get();
+        Value::of(Op::Select(above, high, raised))
     }
 
     /// The magnitude of a float or a signed integer.
@@ -240,7 +256,12 @@ impl<T: Element, K: Kind> Value<T, K> {
     /// TLX's `.to(dtype, bitcast=True)`; nothing in PTX.
     #[track_caller]
     pub fn bitcast<U: Element>(self) -> Value<U, K> {
-        Value::of(Op::Bitcast(self.get(), U::DTYPE))
+        let (from, to) = (T::DTYPE, U::DTYPE);
+        if from.bytes() != to.bytes() || [from, to].contains(&Dtype::Bool) {
+            let error = Error::new(format!("{from} and {to} do not have the same number of bits"));
+            refuse(error.help(format!("`.to::<{to}>()` converts the value")));
+        }
+        Value::of(Op::Bitcast(self.get(), to))
     }
 
     /// Repeats a scalar, or a tile along its axes of extent 1.
@@ -261,16 +282,31 @@ pub(crate) fn binary<T: Element, K>(kind: Binary, a: impl Input, b: impl Input) 
 }
 
 impl<T: Int, K: Kind> Value<T, K> {
-    /// The quotient, rounded up. `self` must not be negative, and `divisor` must be positive.
+    /// The quotient, rounded towards positive infinity.
     ///
-    /// TLX's `cdiv`; `add` and `div` in PTX, or a shift.
+    /// TLX's `cdiv`; `div` or a shift in PTX, and a few additions.
     #[track_caller]
     pub fn div_ceil<R: Operand<T>>(self, divisor: R) -> Value<T, Joint<K, R>> {
-        let padded: Self = match divisor.source() {
-            Source::Int(known) => binary(Binary::Add, self, (known - 1).max(0) as u64),
-            _ => binary(Binary::Add, self - 1, divisor),
+        if let Source::Int(known @ 1..) = divisor.source()
+            && known.count_ones() == 1
+            && known < 1 << (8 * T::DTYPE.bytes() - 1)
+        {
+            let has_rest = (self & (known - 1) as u64).ne(0).to::<T>();
+            return binary(Binary::Add, self >> known.ilog2(), has_rest);
+        }
+        // Division already rounds a negative quotient up. For a positive one, `self` takes a step
+        // towards 0, which cannot overflow, and the quotient gains 1.
+        let sign: Self = match divisor.source() {
+            _ if !T::DTYPE.is_signed_integer() => binary(Binary::Min, self, 1),
+            Source::Int(0..) => binary(Binary::Min, self.max(0), 1),
+            _ => {
+                let is_negative = Op::Compare(Compare::Lt, operand::<T>(divisor), operand::<T>(0));
+                let (down, up) = (self.clamp(-1, 0).get(), self.clamp(0, 1).get());
+                Value::of(Op::Select(compute(is_negative).get(), down, up))
+            }
         };
-        binary(Binary::Div, padded, divisor)
+        let quotient: Self = binary(Binary::Div, self - sign, divisor);
+        binary(Binary::Add, quotient, sign & 1)
     }
 }
 

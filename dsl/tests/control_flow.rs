@@ -8,7 +8,7 @@ macro_rules! programs {
         helpers { $($helper:item)* }
         $(fn $name:ident $params:tt $body:block)*
     ) => {
-        #[allow(clippy::mut_range_bound, reason = "a program tests that")]
+        #[allow(clippy::mut_range_bound, non_snake_case, reason = "programs test those")]
         mod plain {
             pub type I32 = i32;
             pub type Out<'a> = &'a std::cell::RefCell<Vec<String>>;
@@ -30,6 +30,7 @@ macro_rules! programs {
             $(pub fn $name $params $body)*
         }
 
+        #[allow(non_snake_case, reason = "a program tests that")]
         mod device {
             use tlx::{I32, val};
 
@@ -320,6 +321,42 @@ programs! {
             double!(y);
         }
         emit(out, x + y);
+    }
+
+    fn names_of_any_case(out: Out, a: I32, b: I32) {
+        let (mut M, mut r#m, mut inner) = (a, a, Some(a));
+        if b > a {
+            M = b;
+            m = b;
+        }
+        let ROWS = &mut M;
+        for _ in 0..b {
+            emit(out, next(ROWS));
+        }
+        match &mut inner {
+            Some(Inner) => {
+                if b > 2 {
+                    *Inner = b;
+                }
+                emit(out, *Inner);
+            }
+            None => emit(out, if b > 0 { None.unwrap_or(a) } else { b }),
+        }
+        emit(out, M * 100 + m);
+    }
+
+    fn macros_that_name_variables(out: Out, a: I32, b: I32) {
+        let (mut m, mut n) = (a, a);
+        macro_rules! set { () => { m = b }; }
+        macro_rules! set_both { () => { set!(); n.bump() }; }
+        if b > a {
+            set!();
+        }
+        emit(out, m);
+        for _ in 0..b {
+            set_both!();
+        }
+        emit(out, m * 100 + n);
     }
 
     fn closures(out: Out, a: I32, b: I32) {

@@ -65,6 +65,47 @@ fn storage_takes_the_names_of_its_variables() {
     assert_eq!(tasks, ["two_words.0", "two_words.1", "mma", "mma_2"]);
 }
 
+struct Config {
+    stages: usize,
+}
+
+struct Pipe {
+    config: Config,
+    a: Buffers<f16>,
+    b: Buffers<f16>,
+}
+
+#[tlx::device]
+fn swapped() -> (Buffers<f16>, usize, Buffers<f16>) {
+    let first = tiles(1);
+    (tiles(2), stages(), first)
+}
+
+fn stages() -> usize {
+    3
+}
+
+fn plain_pair() -> (Buffers<f16>, Buffers<f16>) {
+    (tiles(1), tiles(1))
+}
+
+#[test]
+fn a_part_that_allocates_nothing_takes_no_name() {
+    #[tlx::kernel]
+    fn kernel() {
+        let Pipe { config, a, b } =
+            Pipe { config: Config { stages: 1 }, a: local_alloc([8], 1), b: local_alloc([8], 1) };
+        let pipe = Pipe { config: Config { stages: stages() }, b: a.reuse([8], 1), a: b };
+        let (_count, _sums) = (stages(), tiles(config.stages + pipe.config.stages));
+        let (_later, _, _earlier) = swapped();
+        let [_none, _some] = [false, true].map(|is_wanted| is_wanted.then(|| tiles(1)));
+        let (_x, _y) = plain_pair();
+    }
+    let kernel = kernel().unwrap();
+    let buffers: Vec<&str> = kernel.buffers.values().map(|buffer| &*buffer.name).collect();
+    assert_eq!(buffers.join(" "), "a b pipe.b _sums first _later _some _x_or__y _x_or__y_2");
+}
+
 #[tlx::device]
 fn inner(ring: Ring) {
     ring.consumer().wait().release(); // innermost

@@ -39,3 +39,83 @@ fn a_kernel_has_const_generics_and_passes_references() {
     }
     assert_eq!(interpreter::run(&sums::<2>(&10).unwrap(), &[0, 3]), ["store 13", "store 16"]);
 }
+
+#[test]
+fn a_macro_keeps_its_variables_apart_from_those_that_it_is_given() {
+    macro_rules! maximum {
+        ($m:ident) => {
+            #[tlx::kernel]
+            fn maximum(out: Ptr<i32>, a: I32, b: I32) {
+                let mut $m = a;
+                if b > a {
+                    let m = b;
+                    $m = m;
+                }
+                out.store($m);
+            }
+        };
+    }
+    maximum!(m);
+    assert_eq!(interpreter::run(&maximum().unwrap(), &[0, 7, 3]), ["store 7"]);
+}
+
+#[test]
+fn shared_settings_and_functions_are_no_cells() {
+    struct Settings {
+        traces: std::cell::Cell<usize>,
+        offset: std::rc::Rc<i32>,
+        scale: Box<dyn Fn(I32) -> I32>,
+    }
+
+    #[tlx::kernel]
+    fn scaled(settings: &Settings, out: Ptr<i32>, n: I32) {
+        settings.traces.update(|traces| traces + 1);
+        for i in 0..n {
+            out.store((settings.scale)(i) + *settings.offset);
+        }
+    }
+    let settings = Settings { traces: 0.into(), offset: 5.into(), scale: Box::new(|x| x * 3) };
+    assert_eq!(interpreter::run(&scaled(&settings).unwrap(), &[0, 2]), ["store 5", "store 8"]);
+}
+
+#[test]
+fn the_cures_that_refusals_advise_work() {
+    #[tlx::device]
+    fn when(condition: Bool, m: &mut I32, action: impl Fn(&mut I32)) {
+        if condition {
+            action(m);
+        }
+    }
+
+    #[tlx::kernel]
+    fn maximum(out: Ptr<i32>, a: I32, b: I32) {
+        let mut m = a;
+        when(b > a, &mut m, |m| *m = b);
+        out.store(m);
+    }
+    for (a, b) in [(7, 3), (3, 7)] {
+        assert_eq!(interpreter::run(&maximum().unwrap(), &[0, a, b]), ["store 7"]);
+    }
+
+    #[tlx::kernel]
+    fn strides(data: Ptr<i32>, n: I32) {
+        let mut at = data + arange(8).to::<i64>();
+        for _ in 0..n {
+            at += arange(8);
+        }
+        at.store(0);
+    }
+    strides().unwrap();
+}
+
+#[test]
+fn a_pointer_moves_back() {
+    #[tlx::kernel]
+    fn back(out: Ptr<i32>, n: I32) {
+        let mut at = out - 1;
+        at -= n;
+        (at - n.to::<u8>()).store(0);
+    }
+    let moves = ["offset -1", "offset 2147483647", "offset -1", "store 0"];
+    assert_eq!(interpreter::run(&back().unwrap(), &[0, i32::MIN + 1]), moves);
+}

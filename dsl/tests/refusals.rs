@@ -1,7 +1,9 @@
 //! Mistakes that tracing refuses. Each error must point at the line marked `// here`, and has a
 //! snapshot of its whole text.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicI32, Ordering};
 
 use tlx::*;
 
@@ -48,6 +50,65 @@ fn halve(n: I32, known: Option<usize>) -> Option<I32> {
 #[tlx::device]
 fn factorial(n: I32) -> I32 {
     if n > 1 { n * factorial(n - 1) } else { 1 } // here
+}
+
+#[tlx::device]
+fn when(condition: Bool, action: impl FnOnce()) {
+    if condition {
+        action(); // here
+    }
+}
+
+#[tlx::device]
+fn repeat(count: I32, body: impl Fn()) {
+    for _ in 0..count {
+        body();
+    }
+}
+
+/// A cell that no staged code sees.
+#[derive(Clone, Copy)]
+struct Slot<'a>(&'a Cell<I32>);
+
+impl Slot<'_> {
+    fn put(self, number: I32) {
+        self.0.set(number);
+    }
+}
+
+trait Sink: Copy {
+    fn take(self, number: I32);
+}
+
+#[tlx::device]
+impl Sink for Slot<'_> {
+    fn take(self, number: I32) {
+        self.put(number); // here
+    }
+}
+
+#[tlx::device]
+fn offer(sink: impl Sink, number: I32) {
+    if number > 0 {
+        sink.take(number);
+    }
+}
+
+#[tlx::device]
+fn set_if<T: Copy>(condition: Bool, cell: &Cell<T>, value: T) {
+    if condition {
+        cell.set(value); // here
+    }
+}
+
+thread_local! {
+    static LAST: Cell<Option<I32>> = const { Cell::new(None) };
+}
+
+macro_rules! declare {
+    ($name:ident = $value:expr) => {
+        let mut $name = $value;
+    };
 }
 
 refusals! {
@@ -134,7 +195,13 @@ refusals! {
         for i in 0..n {
             add(i); // here
         }
-    } => "`add` may change";
+    } => "`add` may change what it captures";
+
+    a_closure_that_is_called_once(a: I32, b: I32, out: Ptr<i32>) {
+        let mut m = a;
+        when(b > a, || m = b);
+        out.store(m);
+    } => "`action` may change what it captures";
 
     a_hidden_mutable_reference(n: I32) {
         let mut steps = Steps { taken: 0 };
@@ -151,13 +218,124 @@ refusals! {
         }
     } => "`count` could hide a change";
 
-    a_value_that_escapes_through_a_cell(n: I32, out: Ptr<i32>) {
-        let last = &Cell::new(n);
-        for i in 0..n {
-            last.set(i);
+    a_cell_behind_a_reference(a: I32, b: I32) {
+        let m = Cell::new(a);
+        let m = &m;
+        if b > a {
+            m.set(b); // here
         }
-        out.store(last.get()); // here
+    } => "`m` could hide a change";
+
+    a_cell_that_is_only_borrowed(a: I32, b: I32) {
+        let m = RefCell::new(a);
+        if b > a {
+            *RefCell::borrow_mut(&m) = b; // here
+        }
+    } => "`m` could hide a change";
+
+    a_cell_within_a_struct(a: I32, b: I32) {
+        let slot = Slot(&Cell::new(a));
+        if b > a {
+            slot.put(b); // here
+        }
+    } => "`slot` could hide a change";
+
+    a_cell_that_a_closure_captures(a: I32, b: I32) {
+        let m = Cell::new(a);
+        repeat(a, || m.set(b)); // here
+    } => "`m` could hide a change";
+
+    a_cell_behind_a_trait(a: I32, b: I32) {
+        offer(Slot(&Cell::new(a)), b);
+    } => "`self` could hide a change";
+
+    a_cell_in_generic_code(a: I32, b: I32) {
+        set_if(b > a, &Cell::new(a), b);
+    } => "`cell` could hide a change";
+
+    a_cell_that_a_task_captures(a: I32, b: I32) {
+        let m = Cell::new(a);
+        async_tasks(|| {
+            async_task("only").run(|| {
+                if b > a {
+                    m.set(b); // here
+                }
+            });
+        });
+    } => "`m` could hide a change";
+
+    a_cell_in_an_elementwise_closure(a: I32, b: I32) {
+        let m = Cell::new(a);
+        let _ = map_elementwise(arange(8), |x| x + m.replace(b)); // here
+    } => "`m` could hide a change";
+
+    a_lock(a: I32, b: I32) {
+        let m = &Mutex::new(a);
+        if b > a {
+            *m.lock().unwrap() = b; // here
+        }
+    } => "`m` could hide a change";
+
+    a_raw_pointer(a: I32, b: I32) {
+        let mut m = a;
+        let at = &raw mut m;
+        if b > a {
+            // SAFETY: `m` is alive, and nothing else refers to it.
+            unsafe { at.write(b) }; // here
+        }
+    } => "`at` could hide a change";
+
+    a_thread_local(a: I32, b: I32) {
+        if b > a {
+            LAST.set(Some(b)); // here
+        }
+    } => "`LAST` could hide a change";
+
+    a_static_counter(n: I32) {
+        static TURNS: AtomicI32 = AtomicI32::new(0);
+        for _ in 0..n {
+            TURNS.fetch_add(1, Ordering::Relaxed); // here
+        }
+    } => "`TURNS` could hide a change";
+
+    a_method_on_a_variable_of_a_macro(a: I32, b: I32) {
+        declare!(m = a);
+        if b > a {
+            m.clone_from(&b); // here
+        }
+    } => "a macro declared it";
+
+    a_shadowed_variable_of_a_macro(a: I32, b: I32) {
+        let mut m = a;
+        macro_rules! set { () => { m.clone_from(&b) }; } // here
+        let m = m + 1;
+        if m > b {
+            set!();
+        }
+    } => "a `m` that is shadowed";
+
+    a_value_that_escapes_from_a_task(n: I32, out: Ptr<i32>) {
+        let last = Cell::new(n);
+        async_tasks(|| {
+            async_task("first").run(|| last.set(n + 1));
+            async_task("second").run(|| out.store(last.get())); // here
+        });
     } => "used outside the task or control flow that made it";
+
+    addresses_whose_offsets_widen(data: Ptr<i32>, n: I32) {
+        let mut at = data + arange(8);
+        for _ in 0..n {
+            at += arange(8); // here
+        }
+    } => "the offsets of `at` change their type (i32[8] to i64[8])";
+
+    a_bitcast_to_another_size(n: I32) {
+        let _ = n.bitcast::<u8>(); // here
+    } => "i32 and u8 do not have the same number of bits";
+
+    a_clamp_whose_bounds_are_out_of_order(n: I32) {
+        let _ = n.clamp(1, 0); // here
+    } => "out of order";
 
     break_in_a_device_branch(n: I32) {
         for i in 0..4 {

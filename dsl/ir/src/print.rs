@@ -41,23 +41,25 @@ impl Display for Kernel {
                 (&buffer.name, buffer.space, buffer.dtype, buffer.shape);
             write!(f, "  {space} {name}: {} x {dtype}{shape}", buffer.stages)?;
             match buffer.placement {
-                Placement::Own => writeln!(f)?,
-                Placement::Reuse(of) => writeln!(f, " reusing {}", self.buffers[of].name)?,
-                Placement::Reshape(of) => writeln!(f, " reshaping {}", self.buffers[of].name)?,
+                Placement::Own => {}
+                Placement::Reuse(of) => write!(f, " reusing {}", self.buffers[of].name)?,
+                Placement::Reshape(of) => write!(f, " reshaping {}", self.buffers[of].name)?,
                 Placement::Overlay { of, offset } => {
-                    writeln!(f, " over {} at {offset}", self.buffers[of].name)?;
+                    write!(f, " over {} at {offset}", self.buffers[of].name)?;
                 }
             }
+            writeln!(f, "  // {}", self.sites[buffer.site].location)?;
         }
         for array in self.barriers.values() {
             write!(f, "  barriers {}: {} x ", array.name, array.count)?;
             match array.kind {
-                BarrierKind::Phased { arrivals } => writeln!(f, "{arrivals} arrivals")?,
+                BarrierKind::Phased { arrivals } => write!(f, "{arrivals} arrivals")?,
                 BarrierKind::PerThread { warps, arrivals } => {
-                    writeln!(f, "{arrivals} arrivals by each thread of {warps} warps")?;
+                    write!(f, "{arrivals} arrivals by each thread of {warps} warps")?;
                 }
-                BarrierKind::Named { threads } => writeln!(f, "{threads} threads")?,
+                BarrierKind::Named { threads } => write!(f, "{threads} threads")?,
             }
+            writeln!(f, "  // {}", self.sites[array.site].location)?;
         }
         self.write_block(f, &self.body, 2)?;
         writeln!(f, "}}")

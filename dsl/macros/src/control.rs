@@ -11,14 +11,14 @@ use syn::{
     BinOp, Expr, ExprBinary, ExprForLoop, ExprIf, ExprReference, ExprWhile, Ident, RangeLimits,
 };
 
-use crate::locals::Captures;
+use crate::captures::Captures;
 
-fn temporary(name: &str) -> Ident {
+pub fn temporary(name: &str) -> Ident {
     Ident::new(name, Span::mixed_site())
 }
 
 /// Parentheses that the user needed would draw a warning around an argument.
-fn bare(expr: &Expr) -> &Expr {
+pub fn bare(expr: &Expr) -> &Expr {
     match expr {
         Expr::Paren(inner) => bare(&inner.expr),
         _ => expr,

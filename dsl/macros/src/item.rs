@@ -9,6 +9,7 @@ use syn::{
     Signature, TraitItem, Type, parse_quote,
 };
 
+use crate::captures::has_open_parameter;
 use crate::rewrite::{enter_frame, rewrite_body};
 
 pub fn kernel(item: TokenStream) -> Result<TokenStream> {
@@ -17,7 +18,7 @@ pub fn kernel(item: TokenStream) -> Result<TokenStream> {
         let message = "a kernel returns nothing; store its results through a `Ptr` or a `Desc`";
         return Err(Error::new_spanned(ty, message));
     }
-    rewrite_body(&sig, &mut block);
+    rewrite_body(&sig, &mut block, false);
 
     let mut launch_arguments = Vec::new();
     for input in std::mem::take(&mut sig.inputs) {
@@ -69,11 +70,12 @@ fn refers_to_device_value(ty: &Type) -> bool {
 pub fn device(item: TokenStream) -> Result<TokenStream> {
     let mut item: Item = syn::parse2(item)?;
     match &mut item {
-        Item::Fn(function) => device_function(&function.sig, &mut function.block),
+        Item::Fn(function) => device_function(&function.sig, &mut function.block, false),
         Item::Impl(block) => {
+            let is_generic = has_open_parameter(&block.generics);
             for item in &mut block.items {
                 if let ImplItem::Fn(method) = item {
-                    device_function(&method.sig, &mut method.block);
+                    device_function(&method.sig, &mut method.block, is_generic);
                 }
             }
         }
@@ -82,7 +84,7 @@ pub fn device(item: TokenStream) -> Result<TokenStream> {
                 if let TraitItem::Fn(method) = item
                     && let Some(body) = &mut method.default
                 {
-                    device_function(&method.sig, body);
+                    device_function(&method.sig, body, true);
                 }
             }
         }
@@ -94,10 +96,10 @@ pub fn device(item: TokenStream) -> Result<TokenStream> {
     Ok(item.into_token_stream())
 }
 
-fn device_function(signature: &Signature, body: &mut Block) {
+fn device_function(signature: &Signature, body: &mut Block, is_generic: bool) {
     // A `const fn` can hold no device value, and could not call the staging functions.
     if signature.constness.is_none() {
-        rewrite_body(signature, body);
+        rewrite_body(signature, body, is_generic);
         body.stmts.insert(0, enter_frame());
     }
 }

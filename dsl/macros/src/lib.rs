@@ -3,12 +3,15 @@
 //! The macros see no types. They turn control flow into calls whose meaning rustc then picks by
 //! type: plain Rust for build-time values, and recording for device values.
 
+mod captures;
 mod control;
 mod derive;
 mod item;
 mod locals;
 mod names;
+mod place;
 mod rewrite;
+mod tokens;
 
 use proc_macro::TokenStream;
 

@@ -1,9 +1,14 @@
-//! Finds the outer variables that a piece of code may change, which device control flow must carry.
+//! Follows the variables in scope, and how the code uses each.
 
-use proc_macro2::{TokenStream, TokenTree};
-use quote::{ToTokens, quote, quote_spanned};
+use proc_macro2::{Span, TokenStream};
+use quote::ToTokens;
+use syn::ext::IdentExt;
 use syn::visit_mut::VisitMut;
-use syn::{Expr, Ident, Member, Pat, PatIdent, Type, UnOp};
+use syn::{Expr, Ident, Macro, Pat, PatIdent, Type};
+
+use crate::captures::{Captures, Sharing};
+use crate::place::Place;
+use crate::tokens::{declares_an_argument, name_of, only_formats, words};
 
 /// What the declaration of a variable shows.
 #[derive(Clone, Copy, PartialEq)]
@@ -12,6 +17,10 @@ pub enum Binding {
     Mutable,
     /// Certainly a `&mut` reference.
     Exclusive,
+    /// A name that was given to a macro, which may have declared it. It did if `is_likely`.
+    ByMacro {
+        is_likely: bool,
+    },
 }
 
 /// How code uses a place, the surest sign of change first.
@@ -21,100 +30,37 @@ pub enum Access {
     Written,
     /// Given to a method or a macro, which may borrow it mutably.
     Lent,
+    /// The same, within a macro such as `assert!`.
+    Formatted,
     Called,
     Read,
-}
-
-/// A variable and a path into it, up to the first index.
-#[derive(Clone)]
-pub struct Place {
-    root: Ident,
-    steps: Vec<Step>,
-    indexed: bool,
-}
-
-#[derive(Clone)]
-enum Step {
-    Deref,
-    Field(Member),
-}
-
-impl Place {
-    pub fn of(expr: &Expr) -> Option<Self> {
-        match expr {
-            Expr::Path(path) => path.path.get_ident().and_then(Self::variable),
-            Expr::Paren(inner) => Self::of(&inner.expr),
-            Expr::Group(inner) => Self::of(&inner.expr),
-            Expr::Field(field) => {
-                Some(Self::of(&field.base)?.then(Step::Field(field.member.clone())))
-            }
-            Expr::Unary(unary) if matches!(unary.op, UnOp::Deref(_)) => {
-                Some(Self::of(&unary.expr)?.then(Step::Deref))
-            }
-            Expr::Index(index) => Some(Self { indexed: true, ..Self::of(&index.expr)? }),
-            _ => None,
-        }
-    }
-
-    fn variable(name: &Ident) -> Option<Self> {
-        is_variable(name).then(|| Self { root: name.clone(), steps: Vec::new(), indexed: false })
-    }
-
-    fn then(mut self, step: Step) -> Self {
-        if !self.indexed {
-            self.steps.push(step);
-        }
-        self
-    }
-
-    fn fields(&self) -> impl Iterator<Item = &Member> {
-        self.steps.iter().filter_map(|step| match step {
-            Step::Field(member) => Some(member),
-            Step::Deref => None,
-        })
-    }
-
-    fn with_steps(&self, steps: impl IntoIterator<Item = Step>) -> Self {
-        Self { root: self.root.clone(), steps: steps.into_iter().collect(), indexed: false }
-    }
-
-    /// Behind a `&mut`: one field, so that the others can stay borrowed, or else all of it. A
-    /// longer path might pass through a shared reference.
-    fn referent(&self) -> Self {
-        self.with_steps([self.fields().next().cloned().map_or(Step::Deref, Step::Field)])
-    }
-
-    fn contains(&self, other: &Self) -> bool {
-        let mut inner = other.fields();
-        self.root == other.root && self.fields().all(|field| inner.next() == Some(field))
-    }
-
-    fn name(&self) -> String {
-        let fields = self.fields().map(|field| format!(".{}", field.to_token_stream()));
-        self.root.to_string() + &fields.collect::<String>()
-    }
-}
-
-impl ToTokens for Place {
-    fn to_tokens(&self, tokens: &mut TokenStream) {
-        let whole = self.root.to_token_stream();
-        tokens.extend(self.steps.iter().fold(whole, |base, step| match step {
-            Step::Deref => quote!((*#base)),
-            Step::Field(member) => quote!(#base.#member),
-        }));
-    }
+    /// Borrowed as shared, or captured by a task's `Fn` body. Only a cell can change then.
+    Shared,
 }
 
 struct Variable {
     name: Ident,
     binding: Binding,
+    is_closure: bool,
 }
 
-struct Use {
-    place: Place,
-    access: Access,
-    /// The variable's position in scope; `None` if a macro declared it.
-    variable: Option<(usize, Binding)>,
+/// A macro that the function defines, and whose body may therefore name its variables.
+struct LocalMacro {
+    name: Ident,
+    body: TokenStream,
+    /// So many variables are in scope at its definition.
+    depth: usize,
+}
+
+#[derive(Clone)]
+pub struct Use {
+    pub place: Place,
+    pub access: Access,
+    /// The variable's position in scope; `None` for a static, or a variable of a procedural macro.
+    pub position: Option<usize>,
+    pub binding: Binding,
+    /// Whether the variable is bound to a closure that is written there.
+    pub is_closure: bool,
 }
 
 /// A point in the code; what is declared after it is local to the code that follows.
@@ -125,28 +71,40 @@ pub struct Checkpoint {
 }
 
 /// The variables in scope, and each use of one so far.
-#[derive(Default)]
 pub struct Locals {
     scope: Vec<Variable>,
+    macros: Vec<LocalMacro>,
     uses: Vec<Use>,
+    sharing: Sharing,
     /// So many variables are captured by the current task, whose `Fn` body cannot change them.
     pub frozen: usize,
 }
 
 impl Locals {
+    pub fn new(sharing: Sharing) -> Self {
+        Self { scope: Vec::new(), macros: Vec::new(), uses: Vec::new(), sharing, frozen: 0 }
+    }
+
     pub fn depth(&self) -> usize {
         self.scope.len()
     }
 
     pub fn leave(&mut self, depth: usize) {
         self.scope.truncate(depth);
+        self.macros.retain(|defined| defined.depth <= depth);
     }
 
     pub fn declare(&mut self, name: Ident, binding: Binding) {
-        self.scope.push(Variable { name, binding });
+        self.scope.push(Variable { name, binding, is_closure: false });
     }
 
-    /// Declares the variables of a pattern; `exclusive` says that it matches a `&mut`.
+    /// Notes that the variables from position `first` on are bound to a closure.
+    pub fn hold_closure(&mut self, first: usize) {
+        self.scope[first..].iter_mut().for_each(|variable| variable.is_closure = true);
+    }
+
+    /// Declares the variables of a pattern that cannot fail; `exclusive` says that it matches a
+    /// `&mut`.
     pub fn declare_pattern(&mut self, pattern: &Pat, exclusive: bool) {
         let exclusive = match pattern {
             Pat::Type(typed) => {
@@ -155,10 +113,21 @@ impl Locals {
             Pat::Reference(_) => false,
             _ => exclusive,
         };
+        self.declare_bindings(pattern, |_| exclusive);
+    }
+
+    /// The same where a name may also be a constant or a variant, which cannot be dereferenced. If
+    /// a capitalised one is a `&mut` after all, it is carried where it is assigned, or else refused.
+    pub fn declare_refutable(&mut self, pattern: &Pat, exclusive: bool) {
+        let exclusive = exclusive && !matches!(pattern, Pat::Reference(_));
+        self.declare_bindings(pattern, |name| exclusive && !is_capitalised(name));
+    }
+
+    fn declare_bindings(&mut self, pattern: &Pat, is_exclusive: impl Fn(&Ident) -> bool) {
         for PatIdent { ident, by_ref, mutability, .. } in bindings(pattern) {
             let binding = match (by_ref, mutability) {
                 (Some(_), Some(_)) => Binding::Exclusive,
-                (None, _) if exclusive => Binding::Exclusive,
+                (None, _) if is_exclusive(&ident) => Binding::Exclusive,
                 (None, Some(_)) => Binding::Mutable,
                 (_, None) => Binding::Immutable,
             };
@@ -166,46 +135,100 @@ impl Locals {
         }
     }
 
+    pub fn define_macro(&mut self, name: Ident, body: TokenStream) {
+        self.macros.push(LocalMacro { name, body, depth: self.depth() });
+    }
+
+    /// A macro in the place of a statement may declare any name that it is given, as a variable or
+    /// as another macro.
+    pub fn declare_arguments(&mut self, invocation: &Macro) {
+        if only_formats(invocation) {
+            return;
+        }
+        let defined = self.macros.iter().rfind(|defined| defined.name == *name_of(invocation));
+        let is_likely = defined.is_some_and(|defined| declares_an_argument(defined.body.clone()));
+        for word in words(invocation.tokens.clone()).into_iter().filter(|word| !word.is_applied) {
+            let known = self.find(&word.name, self.depth()).map(|at| self.scope[at].binding);
+            if known.is_none() {
+                self.define_macro(word.name.clone(), invocation.tokens.clone());
+            }
+            if known.is_none() || (is_likely && known == Some(Binding::Immutable)) {
+                self.declare(word.name, Binding::ByMacro { is_likely });
+            }
+        }
+    }
+
     /// Whether `expr` is certainly a `&mut` reference.
     pub fn is_exclusive(&self, expr: &Expr) -> bool {
         match expr {
             Expr::Reference(reference) => reference.mutability.is_some(),
-            Expr::Path(path) => {
-                let variable = path.path.get_ident().and_then(|name| self.find(name));
-                matches!(variable, Some((_, Binding::Exclusive)))
-            }
-            _ => false,
+            _ => self.named_by(expr).is_some_and(|it| it.binding == Binding::Exclusive),
         }
     }
 
-    fn find(&self, name: &Ident) -> Option<(usize, Binding)> {
-        let position = self.scope.iter().rposition(|variable| variable.name == *name)?;
-        Some((position, self.scope[position].binding))
+    /// Whether `expr` is the path of a static, a constant or a variant.
+    pub fn is_item(&self, expr: &Expr) -> bool {
+        let Expr::Path(path) = expr else { return false };
+        let last = &path.path.segments.last().expect("a path has a segment").ident;
+        self.named_by(expr).is_none() && Place::variable(last).is_some()
+    }
+
+    fn named_by(&self, expr: &Expr) -> Option<&Variable> {
+        let Expr::Path(path) = expr else { return None };
+        Some(&self.scope[self.find(path.path.get_ident()?, self.depth())?])
+    }
+
+    /// The position of what `name` means among the first `depth` variables.
+    fn find(&self, name: &Ident, depth: usize) -> Option<usize> {
+        let spelling = name.unraw();
+        let alike = (0..depth).rev().filter(|&at| self.scope[at].name.unraw() == spelling);
+        alike.min_by_key(|&at| hygiene(&self.scope[at].name) != hygiene(name))
     }
 
     pub fn record(&mut self, place: Place, access: Access) {
-        let variable = self.find(&place.root);
-        let relevant = match variable {
-            Some((position, _)) => position >= self.frozen,
-            None => access == Access::Written,
-        };
-        if relevant {
-            self.uses.push(Use { place, access, variable });
-        }
+        self.record_among(self.depth(), place, access);
     }
 
-    /// A macro may do anything with the variables that it is given.
-    pub fn record_tokens(&mut self, tokens: TokenStream) {
-        let mut after_dot = false;
-        for token in tokens {
-            match &token {
-                TokenTree::Group(group) => self.record_tokens(group.stream()),
-                TokenTree::Ident(name) if !after_dot => {
-                    Place::variable(name).into_iter().for_each(|at| self.record(at, Access::Lent));
-                }
-                _ => {}
+    fn record_among(&mut self, depth: usize, place: Place, mut access: Access) {
+        let position = self.find(&place.root, depth);
+        let (binding, is_closure) = match position {
+            Some(at) => (self.scope[at].binding, self.scope[at].is_closure),
+            None if access == Access::Written => (Binding::Mutable, false),
+            None => return,
+        };
+        if position.is_some_and(|at| at < self.frozen) {
+            if access == Access::Formatted {
+                return;
             }
-            after_dot = !after_dot && matches!(&token, TokenTree::Punct(p) if p.as_char() == '.');
+            access = Access::Shared;
+        }
+        self.uses.push(Use { place, access, position, binding, is_closure });
+    }
+
+    /// A macro may do anything with the variables that it is given, and with those that its body
+    /// names.
+    pub fn record_macro(&mut self, invocation: &Macro) {
+        let access = if only_formats(invocation) { Access::Formatted } else { Access::Lent };
+        let mut pending = vec![(invocation.tokens.clone(), self.depth())];
+        let (mut invoked, mut followed) = (vec![name_of(invocation).clone()], Vec::new());
+        while let Some((tokens, depth)) = pending.pop() {
+            for word in words(tokens) {
+                let binding = self.find(&word.name, depth).map(|at| self.scope[at].binding);
+                // Otherwise it may be a type, or a word of the macro's own syntax.
+                let is_value = binding != Some(Binding::ByMacro { is_likely: false })
+                    && (word.name == "self"
+                        || syn::parse2::<Ident>(word.name.to_token_stream()).is_ok());
+                if let Some(place) = Place::variable(&word.name).filter(|_| is_value) {
+                    self.record_among(depth, place, access);
+                }
+                invoked.extend(word.is_applied.then_some(word.name));
+            }
+            for (index, defined) in self.macros.iter().enumerate() {
+                if invoked.contains(&defined.name) && !followed.contains(&index) {
+                    followed.push(index);
+                    pending.push((defined.body.clone(), defined.depth));
+                }
+            }
         }
     }
 
@@ -215,113 +238,30 @@ impl Locals {
 
     /// What the code since `start` does with the variables declared before it.
     pub fn captures(&self, start: Checkpoint) -> Captures {
-        let is_outer = |used: &&Use| used.variable.is_none_or(|(at, _)| at < start.variables);
-        let outer: Vec<&Use> = self.uses[start.uses..].iter().filter(is_outer).collect();
-
-        let mut candidates: Vec<(Place, Access)> =
-            outer.iter().filter_map(|used| Some((used.changed()?, used.access))).collect();
-        candidates.sort_by_key(|(place, access)| (place.steps.len(), *access));
-        let mut changed: Vec<Place> = Vec::new();
-        for (place, _) in candidates {
-            if !changed.iter().any(|wider| wider.contains(&place)) {
-                changed.retain(|narrower| !place.contains(narrower));
-                changed.push(place);
-            }
-        }
-
-        let mut named: Vec<(Place, bool)> = Vec::new();
-        for used in outer.iter().filter(|used| !changed.iter().any(|c| c.contains(&used.place))) {
-            let (place, called) = (used.inspected(), used.access == Access::Called);
-            if !named.iter().any(|known| known.0.contains(&place) && known.1 == called) {
-                named.push((place, called));
-            }
-        }
-        Captures { changed, named }
+        let is_outer = |used: &&Use| used.position.is_none_or(|at| at < start.variables);
+        let outer = self.uses[start.uses..].iter().filter(is_outer).cloned();
+        let (visible, shadowed) =
+            outer.partition(|used| self.find(&used.place.root, start.variables) == used.position);
+        Captures::new(visible, shadowed, self.sharing)
     }
 }
 
-impl Use {
-    fn binding(&self) -> Binding {
-        self.variable.map_or(Binding::Mutable, |(_, binding)| binding)
-    }
-
-    /// The place that this use may change.
-    fn changed(&self) -> Option<Place> {
-        let place = &self.place;
-        let whole = place.steps.is_empty();
-        match (self.access, self.binding()) {
-            (Access::Written, Binding::Immutable | Binding::Exclusive)
-                if whole && place.indexed =>
-            {
-                Some(place.referent())
-            }
-            (Access::Written, _) => Some(place.clone()),
-            (Access::Lent | Access::Called, Binding::Mutable) => Some(place.with_steps([])),
-            (Access::Lent | Access::Called, Binding::Exclusive) => Some(place.referent()),
-            (Access::Read, Binding::Exclusive) if whole => Some(place.referent()),
-            _ => None,
-        }
-    }
-
-    /// The place whose type shows whether this use could hide a change.
-    fn inspected(&self) -> Place {
-        match self.binding() {
-            Binding::Exclusive => self.place.referent(),
-            Binding::Immutable | Binding::Mutable => self.place.with_steps([]),
-        }
-    }
+/// Tells a name that a `macro_rules!` body wrote from the same name in its arguments. Stable Rust
+/// shows that only in a span's debug text.
+fn hygiene(name: &Ident) -> String {
+    format!("{:?}", Span::call_site().resolved_at(name.span()))
 }
 
-/// The outer variables that a branch or a loop names.
-pub struct Captures {
-    /// Disjoint places that may change.
-    changed: Vec<Place>,
-    /// The other places, and whether each is only called.
-    named: Vec<(Place, bool)>,
+pub fn is_capitalised(name: &Ident) -> bool {
+    name.unraw().to_string().starts_with(char::is_uppercase)
 }
 
-impl Captures {
-    /// An array of `tlx::__private::Capture`s, for entering the control flow.
-    pub fn all(&self) -> TokenStream {
-        let named = self.named.iter().map(|(place, called)| {
-            let probe = if *called { quote!(Called) } else { quote!(Named) };
-            capture(place, quote!(::tlx::__private::#probe(&#place)))
-        });
-        let changed = self.changed_captures();
-        quote!([#(#named,)* #(#changed,)*])
-    }
-
-    /// The same without what cannot change, which an arm may have moved.
-    pub fn changed(&self) -> TokenStream {
-        let changed = self.changed_captures();
-        quote!([#(#changed),*])
-    }
-
-    fn changed_captures(&self) -> impl Iterator<Item = TokenStream> {
-        self.changed.iter().map(|place| {
-            // If rustc objects to the borrow, it points at the use.
-            let borrow = quote_spanned!(place.root.span()=> &mut #place);
-            capture(place, quote!(::tlx::__private::Changed(#borrow)))
-        })
-    }
-}
-
-fn capture(place: &Place, probe: TokenStream) -> TokenStream {
-    let name = place.name();
-    quote_spanned!(place.root.span()=> #probe.capture(#name))
-}
-
-/// Tells variables from constants and variants, by Rust's naming convention.
-fn is_variable(name: &Ident) -> bool {
-    !name.to_string().starts_with(char::is_uppercase)
-}
-
-/// The variables that a pattern declares, in order.
+/// The names that a pattern may declare, in order.
 pub fn bindings(pattern: &Pat) -> Vec<PatIdent> {
     struct Collector(Vec<PatIdent>);
     impl VisitMut for Collector {
         fn visit_pat_ident_mut(&mut self, binding: &mut PatIdent) {
-            if is_variable(&binding.ident) {
+            if Place::variable(&binding.ident).is_some() {
                 self.0.push(binding.clone());
             }
             syn::visit_mut::visit_pat_ident_mut(self, binding);

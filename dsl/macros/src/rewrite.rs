@@ -1,16 +1,18 @@
 //! Walks a function's body once, following its variables and staging its control flow.
 
 use proc_macro2::{Span, TokenStream};
-use quote::quote_spanned;
+use quote::{ToTokens, quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::visit_mut::{self, VisitMut};
 use syn::{
     BinOp, Block, Expr, ExprBinary, ExprClosure, ExprForLoop, ExprIf, ExprLet, ExprMatch,
-    ExprRange, ExprWhile, FnArg, Ident, Local, Pat, ReceiverKind, Signature, Stmt, Token,
-    parse_quote,
+    ExprRange, ExprWhile, FnArg, Ident, Item, ItemMacro, Local, LocalInit, Pat, ReceiverKind,
+    Signature, Stmt, parse_quote,
 };
 
-use crate::locals::{Access, Binding, Locals, Place, bindings};
+use crate::captures::Sharing;
+use crate::locals::{Access, Binding, Locals, bindings};
+use crate::place::Place;
 use crate::{control, names};
 
 /// Methods that only build-time iterators have. A loop over one stays a plain `for`, and so may
@@ -18,8 +20,9 @@ use crate::{control, names};
 const ITERATOR_METHODS: [&str; 8] =
     ["copied", "enumerate", "filter", "into_iter", "iter", "iter_mut", "map", "zip"];
 
-pub fn rewrite_body(signature: &Signature, body: &mut Block) {
-    let mut rewriter = Rewriter::default();
+/// `is_generic` says that the `impl` block or the trait around the function has open parameters.
+pub fn rewrite_body(signature: &Signature, body: &mut Block, is_generic: bool) {
+    let mut rewriter = Rewriter { locals: Locals::new(Sharing::of(signature, body, is_generic)) };
     for input in &signature.inputs {
         match input {
             FnArg::Typed(typed) => {
@@ -35,7 +38,9 @@ pub fn rewrite_body(signature: &Signature, body: &mut Block) {
             }
         }
     }
+    let start = rewriter.locals.checkpoint();
     rewriter.visit_block_mut(body);
+    body.stmts.splice(..0, rewriter.locals.captures(start).entry_check().map(verbatim));
     let import = parse_quote! {
         #[allow(unused_imports)]
         use ::tlx::__private::methods::*;
@@ -49,54 +54,77 @@ pub fn enter_frame() -> Stmt {
     parse_quote!(let #frame = ::tlx::__private::enter();)
 }
 
-#[derive(Default)]
 struct Rewriter {
     locals: Locals,
-    /// The names that the current statement offers, which pass to the tails of its blocks.
-    names: Vec<String>,
 }
 
 impl VisitMut for Rewriter {
     fn visit_block_mut(&mut self, block: &mut Block) {
-        let (depth, inherited) = (self.locals.depth(), self.names.clone());
-        let count = block.stmts.len();
-        for (position, mut statement) in std::mem::take(&mut block.stmts).into_iter().enumerate() {
-            if !matches!(statement, Stmt::Item(_)) {
-                self.names = names::offered_by(&statement);
-                let is_tail = position + 1 == count && matches!(statement, Stmt::Expr(_, None));
-                if is_tail && self.names.is_empty() {
-                    self.names.clone_from(&inherited);
+        let depth = self.locals.depth();
+        for mut statement in std::mem::take(&mut block.stmts) {
+            if let Stmt::Item(item) = &statement {
+                if let Item::Macro(ItemMacro { ident: Some(name), mac, .. }) = item {
+                    self.locals.define_macro(name.clone(), mac.tokens.clone());
                 }
-                let (names, span) = (&self.names, statement.span());
-                let mark = quote_spanned!(span=> ::tlx::__private::mark(&[#(#names),*]));
-                block.stmts.push(Stmt::Expr(Expr::Verbatim(mark), Some(<Token![;]>::default())));
-                self.visit_stmt_mut(&mut statement);
+                block.stmts.push(statement);
+                continue;
             }
+            let mark = quote_spanned!(statement.span()=> ::tlx::__private::mark(););
+            let names = match &statement {
+                Stmt::Local(Local { pat, init: Some(init), .. }) => {
+                    names::of_pattern(pat, &init.expr)
+                }
+                _ => None,
+            };
+            self.visit_stmt_mut(&mut statement);
+            let guard = control::temporary("names");
+            block.stmts.push(verbatim(mark));
+            block.stmts.extend(names.as_ref().map(|names| verbatim(quote!(let #guard = #names;))));
             block.stmts.push(statement);
+            block.stmts.extend(
+                names.map(|_| {
+                    verbatim(quote!(#[allow(unreachable_code)] ::core::mem::drop(#guard);))
+                }),
+            );
         }
-        self.names = inherited;
         self.locals.leave(depth);
     }
 
-    fn visit_local_mut(&mut self, local: &mut Local) {
-        let mut exclusive = false;
-        if let Some(init) = &mut local.init {
-            exclusive = self.scrutinee(&mut init.expr, [&local.pat]);
-            init.diverge.iter_mut().for_each(|(_, otherwise)| self.visit_expr_mut(otherwise));
+    fn visit_local_mut(&mut self, Local { pat, init, .. }: &mut Local) {
+        let Some(LocalInit { expr, diverge, .. }) = init else {
+            return self.locals.declare_pattern(pat, false);
+        };
+        if names::maps_array(pat, expr)
+            && let Expr::MethodCall(call) = &mut **expr
+            && let Some(Expr::Closure(closure)) = call.args.first_mut()
+        {
+            // As a block, its calls are counted.
+            block_of(closure);
         }
-        self.locals.declare_pattern(&local.pat, exclusive);
+        let (first, is_closure) = (self.locals.depth(), is_closure(expr));
+        let exclusive = self.scrutinee(expr, [&*pat]);
+        match diverge {
+            Some((_, otherwise)) => {
+                self.visit_expr_mut(otherwise);
+                self.locals.declare_refutable(pat, exclusive);
+            }
+            None => self.locals.declare_pattern(pat, exclusive),
+        }
+        if is_closure {
+            self.locals.hold_closure(first);
+        }
     }
 
     fn visit_expr_let_mut(&mut self, ExprLet { pat, expr, .. }: &mut ExprLet) {
         let exclusive = self.scrutinee(expr, [&**pat]);
-        self.locals.declare_pattern(pat, exclusive);
+        self.locals.declare_refutable(pat, exclusive);
     }
 
     fn visit_expr_match_mut(&mut self, ExprMatch { expr, arms, .. }: &mut ExprMatch) {
         let exclusive = self.scrutinee(expr, arms.iter().map(|arm| &arm.pat));
         for arm in arms {
             let depth = self.locals.depth();
-            self.locals.declare_pattern(&arm.pat, exclusive);
+            self.locals.declare_refutable(&arm.pat, exclusive);
             if let Pat::Guard(guarded) = &mut arm.pat {
                 self.plain_condition(&mut guarded.guard);
             }
@@ -106,14 +134,23 @@ impl VisitMut for Rewriter {
     }
 
     fn visit_expr_closure_mut(&mut self, closure: &mut ExprClosure) {
+        let (start, is_block) = (self.locals.checkpoint(), matches!(*closure.body, Expr::Block(_)));
         self.closure(closure);
-        if let Expr::Block(body) = &mut *closure.body {
-            body.block.stmts.insert(0, enter_frame());
+        if let Some(check) = self.locals.captures(start).entry_check() {
+            block_of(closure).stmts.insert(0, verbatim(check));
+        }
+        if is_block {
+            block_of(closure).stmts.insert(0, enter_frame());
         }
     }
 
     fn visit_macro_mut(&mut self, invocation: &mut syn::Macro) {
-        self.locals.record_tokens(invocation.tokens.clone());
+        self.locals.record_macro(invocation);
+    }
+
+    fn visit_stmt_macro_mut(&mut self, statement: &mut syn::StmtMacro) {
+        self.locals.record_macro(&statement.mac);
+        self.locals.declare_arguments(&statement.mac);
     }
 
     // These hold only constant expressions, which cannot call the staging functions.
@@ -222,10 +259,12 @@ impl Rewriter {
             Expr::Reference(borrow) if borrow.mutability.is_some() => {
                 self.access(&mut borrow.expr, Access::Written);
             }
-            // Nothing changes through a shared borrow.
-            Expr::Reference(borrow) if Place::of(&borrow.expr).is_some() => {
-                self.indices(&mut borrow.expr);
-            }
+            Expr::Reference(borrow) => self.access(&mut borrow.expr, Access::Shared),
+            Expr::RawAddr(address) => match address.mutability {
+                syn::PointerMutability::Mut(_) => self.access(&mut address.expr, Access::Written),
+                _ => self.access(&mut address.expr, Access::Shared),
+            },
+            Expr::Struct(_) | Expr::Tuple(_) | Expr::Array(_) => self.part(expr, ""),
             Expr::MethodCall(call) if is_call_of(&call.receiver, "async_task") => {
                 self.visit_expr_mut(&mut call.receiver);
                 let depth = self.locals.depth();
@@ -236,6 +275,13 @@ impl Rewriter {
             Expr::MethodCall(call) => {
                 self.access(&mut call.receiver, Access::Lent);
                 call.args.iter_mut().for_each(|argument| self.visit_expr_mut(argument));
+                if self.locals.is_item(&call.receiver) {
+                    let (item, span) = (&call.receiver, call.receiver.span());
+                    let name = item.to_token_stream().to_string().replace(' ', "");
+                    let probe = quote!(::tlx::__private::Generic(&#item));
+                    let probe = quote_spanned!(span=> #probe.capture(#name));
+                    *expr = after(quote!(::tlx::__private::refuse_cells([#probe])), expr);
+                }
             }
             Expr::Call(call) if starts_tasks => {
                 call.args.iter_mut().for_each(|argument| self.task_argument(argument));
@@ -248,6 +294,18 @@ impl Rewriter {
         }
     }
 
+    /// Visits a literal struct, tuple or array, or the part of one at `path`, which names it.
+    fn part(&mut self, expr: &mut Expr, path: &str) {
+        if let Some(parts) = names::parts_of_literal(expr) {
+            return parts.into_iter().for_each(|(key, it)| self.part(it, &names::join(path, &key)));
+        }
+        let is_named = !path.is_empty() && names::may_call(expr);
+        self.visit_expr_mut(expr);
+        if is_named {
+            *expr = after(names::whole(path), expr);
+        }
+    }
+
     /// The closure of a task is no call that an error should list.
     fn task_argument(&mut self, argument: &mut Expr) {
         match argument {
@@ -257,11 +315,10 @@ impl Rewriter {
     }
 
     fn closure(&mut self, closure: &mut ExprClosure) {
-        let (depth, names) = (self.locals.depth(), std::mem::take(&mut self.names));
+        let depth = self.locals.depth();
         closure.inputs.iter().for_each(|input| self.locals.declare_pattern(input, false));
         self.visit_expr_mut(&mut closure.body);
         self.locals.leave(depth);
-        self.names = names;
     }
 
     fn access(&mut self, expr: &mut Expr, access: Access) {
@@ -321,6 +378,35 @@ impl Rewriter {
             }
             _ => self.visit_expr_mut(condition),
         }
+    }
+}
+
+fn verbatim(statement: TokenStream) -> Stmt {
+    Stmt::Expr(Expr::Verbatim(statement), None)
+}
+
+/// Evaluates `first`, and keeps its result until `value` is known. Unlike a block, a call leaves
+/// the temporaries of `value` alive.
+fn after(first: TokenStream, value: &Expr) -> Expr {
+    let value = control::bare(value);
+    Expr::Verbatim(quote!(::tlx::__private::after(#first, #value)))
+}
+
+/// The body of a closure, which is made a block if it is none.
+fn block_of(closure: &mut ExprClosure) -> &mut Block {
+    if !matches!(*closure.body, Expr::Block(_)) {
+        let mut wrapper: syn::ExprBlock = parse_quote!({});
+        wrapper.block.stmts.push(Stmt::Expr(control::bare(&closure.body).clone(), None));
+        *closure.body = Expr::Block(wrapper);
+    }
+    let Expr::Block(body) = &mut *closure.body else { unreachable!("it was made one") };
+    &mut body.block
+}
+
+fn is_closure(expr: &Expr) -> bool {
+    match expr {
+        Expr::Reference(borrow) => is_closure(&borrow.expr),
+        _ => matches!(expr, Expr::Closure(_)),
     }
 }
 

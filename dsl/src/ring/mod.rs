@@ -121,8 +121,8 @@ impl<P: Payload> Ring<P> {
         reaches: [Reach; 2],
     ) -> Self {
         let [full, empty] = with(|trace| {
-            let name = trace.frames.take_ring_name(buffers);
-            ["full", "empty"].map(|part| trace.frames.unique(&format!("{name}.{part}")))
+            let name = trace.names.take_for_ring();
+            ["full", "empty"].map(|part| trace.names.unique(&format!("{name}.{part}")))
         });
         let kind = |tasks: usize, reach: Reach| BarrierKind::Phased {
             arrivals: tasks.saturating_mul(reach.senders()),

@@ -8,6 +8,7 @@ use super::branch::Condition;
 use super::capture::{Capture, Changed};
 use super::region::Region;
 use crate::operand::Source;
+use crate::range::Counter;
 use crate::trace::{Handle, build, count_step};
 use crate::{DeviceIter, DeviceIterator, DeviceRange, I32, Value};
 
@@ -93,10 +94,8 @@ impl<I: Iterator> Unrolled<I> {
 
 pub struct Counted {
     location: Location,
-    first: ir::Value,
-    step: ir::Value,
-    range: DeviceRange,
-    /// The loop and its counter, while the body runs.
+    counter: Counter,
+    /// The loop and its number, while the body runs.
     body: Option<(Recording, ir::Value)>,
 }
 
@@ -104,24 +103,28 @@ impl IntoSteps for DeviceRange {
     type Steps = Counted;
 
     fn into_steps(self) -> Counted {
-        let (location, (first, step)) = (Location::caller(), self.first_and_step());
-        Counted { location, first: first.get(), step: step.get(), range: self, body: None }
+        Counted { location: Location::caller(), counter: self.counter(), body: None }
     }
 }
 
 impl Counted {
     pub fn step<const N: usize>(&mut self, mut captures: [Capture; N]) -> Option<I32> {
-        let location = self.location;
-        let compute = |op| build(location, |builder| builder.push(op));
-        if let Some((recording, counter)) = self.body.take() {
-            recording.finish(&compute(Op::Binary(Binary::Add, counter, self.step)), &mut captures);
+        let (location, Counter { first, step, end, order, has_items }) =
+            (self.location, &self.counter);
+        let compute = |op| build(location, |builder| builder.push(op))[0];
+        let test = |number| compute(Op::Compare(*order, number, end.get()));
+        if let Some((recording, number)) = self.body.take() {
+            let mut next = vec![compute(Op::Binary(Binary::Add, number, step.get()))];
+            next.extend(has_items.map(|_| test(number)));
+            recording.finish(&next, &mut captures);
             return None;
         }
-        let (mut recording, counters) = Recording::start(location, &[self.first], &mut captures);
-        let condition = compute(self.range.test(counters[0]))[0];
-        let counter = recording.enter_body(condition, &counters, &mut captures)[0];
-        self.body = Some((recording, counter));
-        Some(Value::new(Handle::new(counter)))
+        let init = Vec::from_iter([first.get()].into_iter().chain(has_items.map(Value::get)));
+        let (mut recording, counters) = Recording::start(location, &init, &mut captures);
+        let condition = counters.get(1).copied().unwrap_or_else(|| test(counters[0]));
+        let number = recording.enter_body(condition, &counters, &mut captures)[0];
+        self.body = Some((recording, number));
+        Some(Value::new(Handle::new(number)))
     }
 }
 

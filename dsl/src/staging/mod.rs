@@ -2,6 +2,7 @@
 
 pub mod branch;
 pub mod capture;
+pub mod cells;
 pub mod compare;
 pub mod loops;
 mod region;

@@ -2,10 +2,11 @@
 
 use tlx_ir::{self as ir, Block, Error, Location, Op, Type};
 
-use super::capture::Capture;
+use super::capture::{Capture, declared_by_macro};
+use super::cells::refuse_use;
 use crate::Visitor;
 use crate::state::Part;
-use crate::trace::{build, refuse_at, statement};
+use crate::trace::{build, statement, with};
 
 /// A device branch or loop that is being recorded.
 pub(super) struct Region {
@@ -17,7 +18,9 @@ pub(super) struct Region {
 
 impl Region {
     pub fn start(location: Location, captures: &mut [Capture]) -> Self {
-        let carried = captures.iter_mut().filter_map(|capture| capture.carried(location));
+        captures.iter().for_each(|capture| capture.check(location));
+        with(|trace| trace.control.push(location));
+        let carried = captures.iter_mut().filter_map(Capture::visit);
         Self { location, entry: carried.map(Visitor::parts_of).collect(), is_open: true }
     }
 
@@ -29,7 +32,7 @@ impl Region {
     pub fn current_values(&self, captures: &mut [Capture]) -> Vec<ir::Value> {
         let (mut values, mut entry) = (Vec::new(), self.entry.iter());
         for capture in captures {
-            let Some(visit) = capture.carried(self.location) else { continue };
+            let Some(visit) = capture.visit() else { continue };
             let (parts, name) = (Visitor::parts_of(visit), capture.name);
             let before = entry.next().expect("each edge captures the same variables");
             let error = match Difference::between(before, &parts) {
@@ -37,17 +40,25 @@ impl Region {
                     values.extend(device_values(&parts));
                     continue;
                 }
+                Some(_) if capture.is_watched() => declared_by_macro(name),
                 Some(Difference::BuildTime(old, new)) => Error::new(format!(
                     "`{name}` changes at build time ({old} to {new}) under device control flow"
                 ))
                 .help("only device values can change there; start a number from `val(..)`"),
+                // Only the offsets of a tile of addresses have no fixed element type.
+                Some(Difference::Type(old, new)) if old.dtype() != new.dtype() => {
+                    Error::new(format!(
+                        "the offsets of `{name}` change their type ({old} to {new}) under device control flow"
+                    ))
+                    .note("adding a tile to a tile of addresses widens its offsets to 64 bits")
+                    .help("start it as `pointer + offsets.to::<i64>()`")
+                }
                 Some(Difference::Type(old, new)) => Error::new(format!(
                     "`{name}` changes its type ({old} to {new}) under device control flow"
                 ))
                 .help("give it its final type and shape before the loop or branch"),
             };
-            let error = error.note_at("the device control flow is here", self.location);
-            refuse_at(error, capture.location);
+            refuse_use(error, capture.location, self.location);
         }
         values
     }
@@ -55,7 +66,7 @@ impl Region {
     /// Puts `values` in the variables.
     pub fn assign(&self, captures: &mut [Capture], values: Vec<ir::Value>) {
         let mut visitor = Visitor::replacing(values);
-        for visit in captures.iter_mut().filter_map(|capture| capture.carried(self.location)) {
+        for visit in captures.iter_mut().filter_map(Capture::visit) {
             visit(&mut visitor);
         }
     }
@@ -75,6 +86,7 @@ impl Region {
     /// Records the finished `If` or `Loop`, and returns its results.
     pub fn finish(&mut self, op: Op) -> Vec<ir::Value> {
         self.is_open = false;
+        with(|trace| trace.control.pop());
         build(self.location, |builder| builder.push(op))
     }
 }
@@ -86,9 +98,8 @@ impl Drop for Region {
             let error = Error::new(
                 "`break`, `continue`, `return` and `?` cannot leave device control flow",
             )
-            .help("put the rest under an `if`, or the condition in a `while`")
-            .note_at("the device control flow is here", self.location);
-            refuse_at(error, statement());
+            .help("put the rest under an `if`, or the condition in a `while`");
+            refuse_use(error, statement(), self.location);
         }
     }
 }

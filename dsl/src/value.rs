@@ -291,8 +291,10 @@ impl<T: Int, K: Kind> Value<T, K> {
             && known.count_ones() == 1
             && known < 1 << (8 * T::DTYPE.bytes() - 1)
         {
-            let has_rest = (self & (known - 1) as u64).ne(0).to::<T>();
-            return binary(Binary::Add, self >> known.ilog2(), has_rest);
+            // A shift rounds down, and any rest carries 1.
+            let (mask, shift) = ((known - 1) as u64, known.ilog2());
+            let carry: Self = binary(Binary::Add, self & mask, mask);
+            return binary(Binary::Add, self >> shift, carry >> shift);
         }
         // Division already rounds a negative quotient up. For a positive one, `self` takes a step
         // towards 0, which cannot overflow, and the quotient gains 1.

@@ -1,9 +1,9 @@
 //! Block-scaled products, and copies into tensor memory (sm_100a).
 
-use tlx_ir::{self as ir, Op};
+use tlx_ir::{self as ir, Op, Placement, Space};
 
-use crate::trace::record;
-use crate::{Element, Factor, LeftOperand, Narrow, Smem, Tmem, UseAcc, tmem_alloc};
+use crate::trace::{record, with};
+use crate::{Buffers, Element, Factor, LeftOperand, Narrow, Smem, Tmem, UseAcc};
 
 /// Starts a copy from shared to tensor memory. It takes effect before the task's later dots, and
 /// [`tcgen05_commit`](crate::tcgen05_commit) covers it.
@@ -107,7 +107,8 @@ impl<S: Narrow> Scales<S> for Smem<S> {
                 error.help("in shared memory they are [rows / 128, blocks / 4, 2, 256]"),
             );
         };
-        let copy = tmem_alloc([rows * 128, blocks * 4], 1)[0];
+        let (name, shape) = (with(|trace| trace.names.unique("scales")), [rows * 128, blocks * 4]);
+        let copy = Buffers::declare(name, Space::Tensor, shape.into(), 1, Placement::Own)[0];
         tmem_copy(self, copy);
         copy
     }

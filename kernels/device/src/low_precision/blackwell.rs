@@ -179,6 +179,7 @@ impl Format<e4m3> for Microscaled {
     }
 }
 
+#[tlx::device]
 fn run<T: Factor, F: Format<T>>(
     config: BlackwellConfig,
     tensors: Tensors<T, bf16>,

@@ -85,6 +85,7 @@ enum Destination<T: Half> {
     Finished(Finisher<T>),
 }
 
+#[tlx::device]
 fn run<T: Half, V: Variant>(
     config: &HopperConfig,
     (tensors, dq): (Tensors<T>, Destination<T>),

@@ -146,7 +146,7 @@ pub mod __private {
     pub use crate::range::{range, range_inclusive};
     pub use crate::staging::branch::branch;
     pub use crate::staging::capture::{Called, Changed, Named, Watched, shadowed};
-    pub use crate::staging::cells::{Concrete, Generic, refuse_cells};
+    pub use crate::staging::cells::{Concrete, Generic, NearCells, refuse_cells};
     pub use crate::staging::compare::Left;
     pub use crate::staging::loops::{While, steps};
     pub use crate::trace::{enter, mark, trace};
@@ -155,7 +155,7 @@ pub mod __private {
     pub mod methods {
         pub use crate::staging::branch::JoinStates as _;
         pub use crate::staging::capture::{Fallback as _, Inert as _};
-        pub use crate::staging::cells::NotSync as _;
+        pub use crate::staging::cells::Unshared as _;
         pub use crate::staging::compare::{Equality as _, Order as _};
     }
 }

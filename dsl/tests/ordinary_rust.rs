@@ -67,11 +67,20 @@ fn shared_settings_and_functions_are_no_cells() {
         scale: Box<dyn Fn(I32) -> I32>,
     }
 
+    struct Hidden(std::rc::Rc<dyn Fn(I32) -> I32>);
+
+    impl Hidden {
+        fn apply(&self, x: I32) -> I32 {
+            self.0(x)
+        }
+    }
+
     #[tlx::kernel]
     fn scaled(settings: &Settings, out: Ptr<i32>, n: I32) {
         settings.traces.update(|traces| traces + 1);
+        let hidden = &Hidden(std::rc::Rc::new(|x| x));
         for i in 0..n {
-            out.store((settings.scale)(i) + *settings.offset);
+            out.store((settings.scale)(hidden.apply(i)) + *settings.offset);
         }
     }
     let settings = Settings { traces: 0.into(), offset: 5.into(), scale: Box::new(|x| x * 3) };

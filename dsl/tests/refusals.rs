@@ -76,6 +76,16 @@ impl Slot<'_> {
     }
 }
 
+/// The same, which the kernel does not even make.
+#[derive(Default)]
+struct Owner(RefCell<Vec<I32>>);
+
+impl Owner {
+    fn put(&self, number: I32) {
+        self.0.borrow_mut().push(number);
+    }
+}
+
 trait Sink: Copy {
     fn take(self, number: I32);
 }
@@ -83,7 +93,7 @@ trait Sink: Copy {
 #[tlx::device]
 impl Sink for Slot<'_> {
     fn take(self, number: I32) {
-        self.put(number); // here
+        self.0.set(number); // here
     }
 }
 
@@ -240,6 +250,13 @@ refusals! {
         }
     } => "`slot` could hide a change";
 
+    a_struct_that_owns_a_cell(n: I32) {
+        let owner = &Owner::default();
+        if n > 0 {
+            owner.put(n); // here
+        }
+    } => "`owner` could hide a change";
+
     a_cell_that_a_closure_captures(a: I32, b: I32) {
         let m = Cell::new(a);
         repeat(a, || m.set(b)); // here
@@ -247,7 +264,7 @@ refusals! {
 
     a_cell_behind_a_trait(a: I32, b: I32) {
         offer(Slot(&Cell::new(a)), b);
-    } => "`self` could hide a change";
+    } => "`self.0` could hide a change";
 
     a_cell_in_generic_code(a: I32, b: I32) {
         set_if(b > a, &Cell::new(a), b);

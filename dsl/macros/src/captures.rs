@@ -13,11 +13,14 @@ use crate::tokens::words;
 const SYNC_BOUNDS: [&str; 8] =
     ["Element", "Float", "Half", "Int", "Kind", "Memory", "Narrow", "Sync"];
 
+const CELLS: [&str; 6] = ["Cell", "Mutex", "OnceCell", "RefCell", "RwLock", "UnsafeCell"];
+
 /// How a function's places are searched for cells.
 #[derive(Clone, Copy)]
 pub struct Sharing {
     /// Whether a type may fail to be `Sync` only because a parameter's bounds do not say so.
     is_generic: bool,
+    has_cells: bool,
     /// A field may be out of reach outside its `unsafe` block, or be configured away.
     by_whole_variables: bool,
 }
@@ -32,6 +35,7 @@ impl Sharing {
             is_generic: is_generic
                 || has_open_parameter(&signature.generics)
                 || has_word(signature.inputs.to_token_stream(), &["impl"]),
+            has_cells: has_word(quote!(#signature #body), &CELLS),
             by_whole_variables: has_word(body.to_token_stream(), &["cfg", "unsafe"]),
         }
     }
@@ -98,6 +102,7 @@ impl Captures {
         // rustc knows what a closure captures too late to choose a method by it.
         let kind = |used: &Use| match self.sharing.is_generic || used.is_closure {
             true => "Generic",
+            false if self.sharing.has_cells => "NearCells",
             false => "Concrete",
         };
         widest(places.collect()).iter().map(|used| probe(kind(used), &used.place)).collect()

@@ -1,36 +1,44 @@
 //! Finds what can change behind a shared reference, where device control flow would not see it.
 //!
-//! Such a type is not `Sync`, unless it is a lock or an atomic; and a lock that holds a device value
-//! is not either, since those are not `Send`. Generic code cannot ask whether a type is `Sync`. It
-//! goes by the type's name, and leaves the rest to the staged closures and functions that it calls,
-//! which check their own captures and arguments.
+//! A type's name shows a cell that is no field of a struct. Auto traits show the others: a type that
+//! owns one is `UnwindSafe` but not `RefUnwindSafe`. One that refers to a cell is neither, nor is it
+//! `Sync`; but the same holds of a harmless `dyn`, so that counts only in a function that has cells.
+//!
+//! Generic code cannot ask for auto traits. It leaves that to the staged closures and functions that
+//! it calls, which check their own captures and arguments.
 
 use std::any::type_name;
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::rc::Rc;
 
 use tlx_ir::{Error, Location};
 
 use super::capture::Capture;
-use crate::Differentiated;
 use crate::trace::{if_tracing, refuse_at};
 
 /// What is known of the type of a place.
 #[derive(Clone, Copy)]
 pub(super) struct Sharing {
-    pub type_name: &'static str,
-    /// Whether it is certainly not `Sync`.
-    pub lacks_sync: bool,
+    type_name: &'static str,
+    evidence: Evidence,
+}
+
+/// What auto traits show.
+#[derive(Clone, Copy, PartialEq)]
+enum Evidence {
+    None,
+    NotSync,
+    OwnsCell,
 }
 
 impl Sharing {
     pub fn refusal(self, name: &str) -> Option<Error> {
-        let mut paths = self.type_name.split(|c: char| !c.is_alphanumeric() && !"_:".contains(c));
-        // These are not `Sync` for reasons of their own.
-        let is_excused = ["dyn ", "::Rc<", type_name::<Differentiated>()]
-            .iter()
-            .any(|part| self.type_name.contains(part));
-        let reason = if paths.any(is_cell) || self.type_name.contains("*mut ") {
+        let Self { type_name, evidence } = self;
+        let mut paths = type_name.split(|c: char| !c.is_alphanumeric() && !"_:".contains(c));
+        let has_cell = paths.any(is_cell) || type_name.contains("*mut ");
+        let reason = if has_cell || evidence == Evidence::OwnsCell {
             "it has a cell, a lock or a raw pointer, which can change behind a shared reference"
-        } else if self.lacks_sync && !is_excused {
+        } else if evidence == Evidence::NotSync && !type_name.contains("dyn ") {
             "it is not `Sync`, so something in it may change behind a shared reference"
         } else {
             return None;
@@ -48,35 +56,58 @@ fn is_cell(path: &str) -> bool {
     is_standard && (has_cell || path.contains("::atomic::Atomic") || path.contains("::mpsc::"))
 }
 
-/// A place in a function whose types are all known.
-pub struct Concrete<'a, T: ?Sized>(pub &'a T);
+#[track_caller]
+fn capture<T: ?Sized>(name: &'static str, evidence: Evidence) -> Capture<'static> {
+    Capture::sharing(name, Sharing { type_name: type_name::<T>(), evidence })
+}
 
 /// A place whose type may be a parameter, or a closure.
 pub struct Generic<'a, T: ?Sized>(pub &'a T);
 
-impl<T: Sync + ?Sized> Concrete<'_, T> {
-    #[track_caller]
-    pub fn capture(self, name: &'static str) -> Capture<'static> {
-        Generic(self.0).capture(name)
-    }
+/// A place in a function whose types are all known.
+pub struct Concrete<'a, T: ?Sized>(pub &'a T);
+
+/// The same in a function that has cells.
+pub struct NearCells<'a, T: ?Sized>(pub &'a T);
+
+macro_rules! without_evidence {
+    ($($probe:ident $(: $bound:ident)?),*) => {$(
+        impl<T: ?Sized $(+ $bound)?> $probe<'_, T> {
+            #[track_caller]
+            pub fn capture(self, name: &'static str) -> Capture<'static> {
+                capture::<T>(name, Evidence::None)
+            }
+        }
+    )*};
 }
 
-impl<T: ?Sized> Generic<'_, T> {
-    #[track_caller]
-    pub fn capture(self, name: &'static str) -> Capture<'static> {
-        Capture::sharing(name, Sharing { type_name: type_name::<T>(), lacks_sync: false })
-    }
-}
+without_evidence!(Generic, Concrete: Sync, NearCells: Sync);
 
-pub trait NotSync: Sized {
+/// What is not `Sync`. `Why` only keeps the impls apart.
+pub trait Unshared<Why>: Sized {
     #[track_caller]
     fn capture(self, name: &'static str) -> Capture<'static>;
 }
 
-impl<T: ?Sized> NotSync for Concrete<'_, T> {
-    fn capture(self, name: &'static str) -> Capture<'static> {
-        Capture::sharing(name, Sharing { type_name: type_name::<T>(), lacks_sync: true })
-    }
+macro_rules! unshared {
+    ($($probe:ty, as $why:ty $(, if T: $bound:ident)? => $evidence:ident;)*) => {$(
+        impl<T: ?Sized $(+ $bound)?> Unshared<$why> for $probe {
+            fn capture(self, name: &'static str) -> Capture<'static> {
+                capture::<T>(name, Evidence::$evidence)
+            }
+        }
+    )*};
+}
+
+// Method lookup tries a probe itself, then `&` and then `&mut` of it.
+unshared! {
+    NearCells<'_, T>, as () => NotSync;
+    Concrete<'_, T>, as (), if T: RefUnwindSafe => None;
+    &Concrete<'_, T>, as (), if T: UnwindSafe => OwnsCell;
+    &Concrete<'_, &T>, as [(); 1], if T: UnwindSafe => OwnsCell;
+    &Concrete<'_, &mut T>, as [(); 2], if T: UnwindSafe => OwnsCell;
+    &Concrete<'_, Rc<T>>, as [(); 3], if T: UnwindSafe => OwnsCell;
+    &mut Concrete<'_, T>, as () => None;
 }
 
 /// Refuses a cell among `captures`, if any caller is under device control flow.

@@ -24,7 +24,7 @@ side_by_side = +$(MAKE) $(2) > .tools/$@.log 2>&1 & \
 # Python compiles the modules that get imported, once, where pip would compile all of PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-set-up test-build test-rust test-packages test-python lint lint-rust lint-python calibration comparison conformance explorer installs how-to variants mutants random sweep wheel gpu-bundle race race-bundle sizes tools
+.PHONY: demo test test-set-up test-build test-rust test-packages test-python lint lint-rust lint-python calibration comparison conformance explorer installs how-to variants mutants random staging sweep wheel gpu-bundle race race-bundle sizes tools
 .NOTPARALLEL:
 
 # Attention on the GPU, or else on the simulator. ARGS go to the program.
@@ -84,6 +84,11 @@ explorer: tools
 # Random tile programs, against a plain evaluation. ARGS="COUNT FIRST_SEED"; 1000 from 0 by default.
 random: tools
 	cargo run --quiet -p tlx-random -- $(ARGS)
+
+# 2,000 random Rust programs, as plain Rust and as kernels, in batches. ARGS="COUNT FIRST_SEED" runs one batch.
+staging:
+	for batch in $(if $(ARGS),"$(ARGS)",$(foreach first,0 500 1000 1500,"500 $(first)")); do \
+		STAGING="$$batch" cargo test --quiet -p tlx-staging -- --nocapture || exit; done
 
 # Random attention problems on both simulated targets. ARGS="COUNT FIRST_SEED"; 500 from 0 by default.
 sweep: tools

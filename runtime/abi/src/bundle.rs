@@ -5,15 +5,15 @@ use serde::{Deserialize, Serialize};
 use crate::{Arch, Dtype, TileBox, log};
 
 /// The version of the file format that [`Bundle::to_bytes`] writes.
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 2;
 
 const MAGIC: &[u8; 4] = b"TLXB";
 
 /// One kernel, built for one architecture.
 ///
-/// As a file (`NAME.tlx`) it is the four bytes `TLXB`, the format version, and three sections: a
-/// JSON header, the PTX and the cubin. The version, and the length before each section, are
-/// little-endian `u32`s.
+/// As a file (`NAME.tlx`) it is the four bytes `TLXB`, the format version, three sections (a
+/// JSON header, the PTX and the cubin), and the CRC-32 of all that. The version, the length before
+/// each section and the checksum are little-endian `u32`s. Version 1 has no checksum.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Bundle {
@@ -195,6 +195,7 @@ impl Bundle {
             bytes.extend(length.to_le_bytes());
             bytes.extend(section);
         }
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
         bytes
     }
 
@@ -202,7 +203,17 @@ impl Bundle {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, BundleError> {
         let mut rest = bytes.strip_prefix(MAGIC).ok_or(BundleError::NotABundle)?;
         match take_word(&mut rest)? {
-            FORMAT_VERSION => {}
+            1 => {}
+            FORMAT_VERSION => {
+                let checksum;
+                (rest, checksum) =
+                    rest.split_last_chunk().ok_or_else(|| damaged("it ends early"))?;
+                if crc32fast::hash(&bytes[..bytes.len() - checksum.len()]).to_le_bytes()
+                    != *checksum
+                {
+                    return Err(damaged("its checksum does not match"));
+                }
+            }
             0 => return Err(damaged("format version 0")),
             later => return Err(BundleError::Version(later)),
         }

@@ -1,7 +1,7 @@
 //! The tuning file, in which a tuning program tells the build which configurations won.
 
 use std::path::Path;
-use std::{fs, io};
+use std::{fs, io, process};
 
 use serde::{Deserialize, Serialize};
 
@@ -64,5 +64,10 @@ pub fn record(path: &Path, winner: &Winner) -> io::Result<()> {
     winners.retain(|other| (&other.kernel, other.arch) != (&winner.kernel, winner.arch));
     winners.push(winner.clone());
     winners.sort_by(|a, b| (&a.kernel, a.arch).cmp(&(&b.kernel, b.arch)));
-    fs::write(path, serde_json::to_string_pretty(&Contents { version: VERSION, winners })? + "\n")
+    let text = serde_json::to_string_pretty(&Contents { version: VERSION, winners })? + "\n";
+    // A write that is cut short could leave an empty file, which would read as one without winners.
+    let path = path.canonicalize().unwrap_or_else(|_| path.into());
+    let draft = path.with_added_extension(process::id().to_string());
+    fs::write(&draft, text)?;
+    fs::rename(draft, path)
 }

@@ -8,7 +8,10 @@ use tlx_abi::{
 /// A file of format version 1. Every later release must read it, so never write it again.
 const VERSION_1: &[u8] = include_bytes!("version-1.tlx");
 
-/// What that file holds.
+/// The same in version 2, which likewise must stay.
+const VERSION_2: &[u8] = include_bytes!("version-2.tlx");
+
+/// What those files hold.
 fn stored() -> Bundle {
     use Dtype::*;
     let scalars = [Bool, U8, I32, U32, I64, U64, F16, Bf16, F32].map(ParamKind::Scalar);
@@ -29,6 +32,24 @@ fn stored() -> Bundle {
 #[test]
 fn version_1_is_still_read() {
     assert_eq!(Bundle::from_bytes(VERSION_1).unwrap(), stored());
+}
+
+#[test]
+fn version_1_is_written_back_as_version_2() {
+    assert_eq!(Bundle::from_bytes(VERSION_2).unwrap(), stored());
+    assert_eq!(Bundle::from_bytes(VERSION_1).unwrap().to_bytes(), VERSION_2);
+}
+
+#[test]
+fn any_flipped_bit_is_refused() {
+    for bit in 0..8 * VERSION_2.len() {
+        let mut bytes = VERSION_2.to_vec();
+        bytes[bit / 8] ^= 1 << (bit % 8);
+        assert!(Bundle::from_bytes(&bytes).is_err(), "bit {bit}");
+    }
+    let mut as_version_1 = VERSION_2.to_vec();
+    as_version_1[4] = 1;
+    assert!(matches!(Bundle::from_bytes(&as_version_1), Err(BundleError::Damaged(_))));
 }
 
 /// A header of version 1 with all that the file above lacks. It too must never change.
@@ -65,10 +86,16 @@ fn a_bundle_survives_its_file_with_or_without_a_cubin() {
 
 #[test]
 fn a_file_of_the_wrong_length_is_damaged() {
-    let longer = [VERSION_1, &[0]].concat();
-    for bytes in (4..VERSION_1.len()).map(|len| &VERSION_1[..len]).chain([&*longer]) {
-        let read = Bundle::from_bytes(bytes);
-        assert!(matches!(read, Err(BundleError::Damaged(_))), "{} bytes: {read:?}", bytes.len());
+    for file in [VERSION_1, VERSION_2] {
+        let longer = [file, &[0]].concat();
+        for bytes in (4..file.len()).map(|len| &file[..len]).chain([&*longer]) {
+            let read = Bundle::from_bytes(bytes);
+            assert!(
+                matches!(read, Err(BundleError::Damaged(_))),
+                "{} bytes: {read:?}",
+                bytes.len()
+            );
+        }
     }
 }
 

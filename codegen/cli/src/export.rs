@@ -46,6 +46,7 @@ pub fn write(kernels: &[Built], folder: &Path) -> Result<()> {
 fn copy(kernel: &Built, folder: &Path) -> Result<Entry> {
     let (name, arch) = kernel.identity();
     let relative = |extension| inspect::path(Path::new(""), arch, name, extension);
+    let header = checked_bundle(kernel)?;
     fs::create_dir_all(folder.join(arch.name()))?;
     for extension in ["tlx", "ptx", "cubin", "ir", "ll"] {
         let (from, to) = (kernel.path(extension), folder.join(relative(extension)));
@@ -57,12 +58,26 @@ fn copy(kernel: &Built, folder: &Path) -> Result<Entry> {
         }
     }
     Ok(Entry {
-        header: Bundle::from_bytes(&fs::read(kernel.path("tlx"))?)?,
+        header,
         report: kernel.report.clone(),
         bundle: relative("tlx"),
         ptx: relative("ptx"),
         cubin: kernel.cubin().map(|_| relative("cubin")),
     })
+}
+
+/// The bundle of `kernel`, whose checksum also vouches for the cubin beside it.
+fn checked_bundle(kernel: &Built) -> Result<Bundle> {
+    let path = kernel.path("tlx");
+    let read = || anyhow::Ok(Bundle::from_bytes(&fs::read(&path)?)?);
+    let bundle = read().with_context(|| format!("cannot read {}", path.display()))?;
+    let path = kernel.path("cubin");
+    ensure!(
+        !path.exists() || Some(fs::read(&path)?) == bundle.cubin,
+        "{} is damaged, as it differs from its bundle; build it again",
+        path.display()
+    );
+    Ok(bundle)
 }
 
 pub fn read(folder: &Path) -> Result<Vec<Built>> {
@@ -79,6 +94,9 @@ pub fn read(folder: &Path) -> Result<Vec<Built>> {
         path.display()
     );
     let entries = Vec::<Entry>::deserialize(kernels).with_context(damaged)?;
-    let built = |Entry { report, .. }| Built::new(report, folder, Path::new(""));
-    Ok(entries.into_iter().map(built).collect())
+    let built = |Entry { report, .. }| {
+        let kernel = Built::new(report, folder, Path::new(""));
+        checked_bundle(&kernel).map(|_| kernel)
+    };
+    entries.into_iter().map(built).collect()
 }

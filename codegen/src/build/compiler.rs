@@ -200,3 +200,32 @@ pub(super) fn check_name(name: &str) -> Result<(), Error> {
     ensure!(name.len() <= 200, "a kernel's name has at most 200 letters, not {}", name.len());
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{self, File};
+
+    use tlx_ir::{Builder, Location};
+
+    use super::*;
+
+    fn cut_cubins(path: &Path) -> usize {
+        if let Ok(children) = fs::read_dir(path) {
+            return children.map(|child| cut_cubins(&child.unwrap().path())).sum();
+        }
+        let holds_cubin = path.extension().is_some_and(|it| it == "cubin" || it == "tlx");
+        if holds_cubin {
+            File::options().write(true).open(path).unwrap().set_len(50).unwrap();
+        }
+        holds_cubin.into()
+    }
+
+    #[test]
+    fn a_kernel_is_built_again_when_both_of_its_entries_are_cut_short() {
+        let compiler = Compiler { cache: Cache::temporary().unwrap(), ..Compiler::new().unwrap() };
+        let kernel = Builder::new("k", Location::caller().into()).kernel().clone();
+        let first = compiler.compile("k", Arch::Sm90a, &kernel).unwrap();
+        assert_eq!(cut_cubins(compiler.cache.root()), 3);
+        assert_eq!(compiler.compile("k", Arch::Sm90a, &kernel).unwrap(), first);
+    }
+}

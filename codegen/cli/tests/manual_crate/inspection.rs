@@ -131,6 +131,15 @@ pub fn an_export_can_be_loaded_and_compared(user: &UserCrate) {
     user.fail("cargo tlx diff nowhere", "make it with `cargo tlx build --out`");
     user.fail("cargo tlx diff old old --kernel flip", "select nothing");
     user.fail("cargo tlx build --out build.rs", "--out: cannot write to build.rs");
+    for (file, says) in
+        [("cubin", "differs from its bundle"), ("bundle", "checksum does not match")]
+    {
+        let path = gemm[file].as_str().unwrap();
+        let mut bytes = read(path);
+        bytes[100] ^= 1;
+        fs::write(user.path("old").join(path), bytes).unwrap();
+        user.fail("cargo tlx diff old", says);
+    }
     user.edit("old/manifest.json", "\"version\": 1", "\"version\": 2");
     user.fail("cargo tlx diff old", "has version 2, but this release reads 1");
 }

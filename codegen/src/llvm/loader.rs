@@ -38,7 +38,14 @@ extern "C" fn unresolved() -> ! {
 #[derive(Debug)]
 struct Llvm {
     library: Library,
-    version: String,
+    release: Release,
+}
+
+#[derive(Debug)]
+struct Release {
+    major: c_uint,
+    /// Such as `LLVM 22.1.2`.
+    name: String,
 }
 
 /// Makes LLVM callable. Call it before anything in inkwell; only the first call does any work.
@@ -48,12 +55,21 @@ pub(crate) fn load() -> Result<(), String> {
 
 /// Loads LLVM, and says which release it is.
 pub(crate) fn version() -> Result<&'static str, String> {
-    static LOADED: OnceLock<Result<String, String>> = OnceLock::new();
+    release().map(|release| &*release.name)
+}
+
+/// Whether the LLVM in use is release `major` or a later one.
+pub(crate) fn is_at_least(major: c_uint) -> bool {
+    release().is_ok_and(|release| release.major >= major)
+}
+
+fn release() -> Result<&'static Release, String> {
+    static LOADED: OnceLock<Result<Release, String>> = OnceLock::new();
     let load = || match env::var_os(OVERRIDE).filter(|path| !path.is_empty()) {
         Some(path) => open_first([path.into()]).map(bind),
         None => open_first(candidates()).map(bind),
     };
-    LOADED.get_or_init(load).as_deref().map_err(String::clone)
+    LOADED.get_or_init(load).as_ref().map_err(String::clone)
 }
 
 /// The libraries to try, best first. An installed program outlives the toolchain that built it,
@@ -110,16 +126,18 @@ fn open(path: &Path) -> Result<Llvm, String> {
     let [mut major, mut minor, mut patch] = [0; 3];
     // SAFETY: the three pointers are to live integers.
     unsafe { get_version(&mut major, &mut minor, &mut patch) };
-    let version = format!("LLVM {major}.{minor}.{patch}");
-    if SUPPORTED.contains(&major) {
-        Ok(Llvm { library, version })
-    } else {
-        Err(format!("is {version}"))
+    let name = format!("LLVM {major}.{minor}.{patch}");
+    if !SUPPORTED.contains(&major) {
+        return Err(format!("is {name}"));
     }
+    // SAFETY: the symbol is only looked up.
+    unsafe { library.get::<*mut ()>("LLVMInitializeNVPTXTarget") }
+        .map_err(|_| format!("is {name} without the NVPTX target"))?;
+    Ok(Llvm { library, release: Release { major, name } })
 }
 
-/// Aims the stubs at `library`, and returns its version.
-fn bind(Llvm { library, version }: Llvm) -> String {
+/// Aims the stubs at `library`, and returns its release.
+fn bind(Llvm { library, release }: Llvm) -> Release {
     for (slot, name) in SLOTS.iter().zip(FUNCTIONS.lines()) {
         // SAFETY: only the address is taken; callers supply the type, from llvm-sys.
         if let Ok(address) = unsafe { library.get::<*mut ()>(name) } {
@@ -128,7 +146,7 @@ fn bind(Llvm { library, version }: Llvm) -> String {
     }
     // The slots point into the library for the rest of the process.
     mem::forget(library);
-    version
+    release
 }
 
 #[cfg(test)]
@@ -172,9 +190,12 @@ mod tests {
     }
 
     #[test]
-    fn releases_before_and_after_the_supported_ones_are_refused() {
+    fn other_releases_and_builds_without_nvptx_are_refused() {
         let folder = tempfile::tempdir().unwrap();
-        for major in [SUPPORTED.start() - 1, SUPPORTED.end() + 1] {
+        let (oldest, newest) = SUPPORTED.into_inner();
+        for (major, lack) in
+            [(oldest - 1, ""), (newest + 1, ""), (oldest, " without the NVPTX target")]
+        {
             let [source, library] =
                 ["rs", "so"].map(|it| folder.path().join(format!("v{major}.{it}")));
             let function = format!("fn LLVMGetVersion(major: &mut u32) {{ *major = {major} }}");
@@ -184,7 +205,8 @@ mod tests {
             assert!(rustc.status().unwrap().success());
             let error = open_first([library]).unwrap_err();
             assert!(error.starts_with("tlx needs LLVM 22 or 23: use rustup's Rust"), "{error}");
-            assert!(error.ends_with(&format!("v{major}.so is LLVM {major}.0.0)")), "{error}");
+            let reason = format!("v{major}.so is LLVM {major}.0.0{lack})");
+            assert!(error.ends_with(&reason), "{error}");
         }
     }
 }

@@ -8,15 +8,29 @@ use inkwell::context::Context;
 use inkwell::memory_buffer::MemoryBuffer;
 use inkwell::module::Module;
 use inkwell::passes::PassBuilderOptions;
+use inkwell::support::LLVMString;
 use inkwell::targets::{
     CodeModel, FileType, InitializationConfig, RelocMode, Target, TargetMachine, TargetTriple,
 };
+use llvm_sys::support::LLVMParseCommandLineOptions;
 use tlx_abi::Arch;
 
-use super::loader;
+use super::{failures, loader};
+
+/// These options are process-wide, with no other switch.
+const OPTIONS: [&CStr; 4] = [
+    c"tlx",
+    // Shared pointers take 32 bits.
+    c"-nvptx-short-ptr",
+    // Lowering pairs elements itself, and the vectoriser takes minutes over bytes.
+    c"-vectorize-slp=false",
+    // The parser would verify the module, and abort where `verify` returns an error.
+    c"-disable-auto-upgrade-debug-info",
+];
 
 pub(crate) struct Machine {
     pub context: Context,
+    arch: Arch,
     target: TargetMachine,
 }
 
@@ -26,22 +40,11 @@ impl Machine {
         loader::load()?;
         SET_UP.call_once(|| {
             Target::initialize_nvptx(&InitializationConfig::default());
-            // These options are process-wide, with no other switch. The first makes shared pointers
-            // 32-bit. Lowering pairs elements itself, and the vectoriser takes minutes over bytes.
-            let arguments =
-                [c"tlx", c"-nvptx-short-ptr", c"-vectorize-slp=false"].map(CStr::as_ptr);
-            // SAFETY: LLVM is loaded, and these are three C strings that live for ever.
-            unsafe {
-                llvm_sys::support::LLVMParseCommandLineOptions(3, arguments.as_ptr(), c"".as_ptr())
-            };
+            let (count, options) = (OPTIONS.len() as i32, OPTIONS.map(CStr::as_ptr));
+            // SAFETY: LLVM is loaded, and these are so many C strings that live for ever.
+            unsafe { LLVMParseCommandLineOptions(count, options.as_ptr(), c"".as_ptr()) };
         });
-        let triple = TargetTriple::create("nvptx64-nvidia-cuda");
-        let (level, model) = (OptimizationLevel::Aggressive, CodeModel::Default);
-        let target = Target::from_triple(&triple)
-            .map_err(|error| error.to_string())?
-            .create_target_machine(&triple, arch.name(), "+ptx88", level, RelocMode::Default, model)
-            .ok_or_else(|| format!("this LLVM cannot compile for {arch}"))?;
-        Ok(Self { context: Context::create(), target })
+        Ok(Self { context: Context::create(), arch, target: target_machine(arch)? })
     }
 
     pub(super) fn module(&self, name: &str) -> Module<'_> {
@@ -58,19 +61,82 @@ impl Machine {
         let text = module
             .to_string()
             .replace("emissionKind: LineTablesOnly", "emissionKind: DebugDirectivesOnly");
-        let buffer =
-            MemoryBuffer::create_from_memory_range_copy((text + "\0").as_bytes(), "kernel");
-        let compile = || {
-            let module = self.context.create_module_from_ir(buffer)?;
-            module.verify()?;
-            module.run_passes("default<O3>", &self.target, PassBuilderOptions::create())?;
-            let optimised = module.to_string();
-            let ptx = self.target.write_to_memory_buffer(&module, FileType::Assembly)?;
-            Ok((
-                optimised,
-                String::from_utf8_lossy(ptx.as_slice()).trim_end_matches('\0').to_owned(),
-            ))
+        self.compile_text(text)
+    }
+
+    fn compile_text(&self, text: String) -> Result<(String, String), String> {
+        let arch = self.arch;
+        failures::contained(move |context| {
+            let target = target_machine(arch)?;
+            let buffer =
+                MemoryBuffer::create_from_memory_range_copy((text + "\0").as_bytes(), "kernel");
+            let module = context.create_module_from_ir(buffer).map_err(|it| it.to_string())?;
+            check_intrinsics(&module)?;
+            optimise_and_emit(&module, &target).map_err(|error| error.to_string())
+        })
+    }
+}
+
+fn target_machine(arch: Arch) -> Result<TargetMachine, String> {
+    let triple = TargetTriple::create("nvptx64-nvidia-cuda");
+    let (level, model) = (OptimizationLevel::Aggressive, CodeModel::Default);
+    Target::from_triple(&triple)
+        .map_err(|error| error.to_string())?
+        .create_target_machine(&triple, arch.name(), "+ptx88", level, RelocMode::Default, model)
+        .ok_or_else(|| format!("this LLVM cannot compile for {arch}"))
+}
+
+/// LLVM would take an intrinsic that it does not know for a function defined elsewhere.
+fn check_intrinsics(module: &Module<'_>) -> Result<(), String> {
+    let mut declared = module.get_functions().filter(|it| it.count_basic_blocks() == 0);
+    match declared.find(|function| function.get_intrinsic_id() == 0) {
+        Some(unknown) => Err(format!("it has no `{}`", unknown.get_name().to_string_lossy())),
+        None => Ok(()),
+    }
+}
+
+fn optimise_and_emit(
+    module: &Module<'_>,
+    target: &TargetMachine,
+) -> Result<(String, String), LLVMString> {
+    module.verify()?;
+    module.run_passes("default<O3>", target, PassBuilderOptions::create())?;
+    let optimised = module.to_string();
+    let ptx = target.write_to_memory_buffer(module, FileType::Assembly)?;
+    Ok((optimised, String::from_utf8_lossy(ptx.as_slice()).trim_end_matches('\0').to_owned()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn compile(declaration: &str, body: &str) -> Result<(String, String), String> {
+        Machine::new(Arch::Sm90a)?.compile_text(format!(
+            "target triple = \"nvptx64-nvidia-cuda\"\n{declaration}
+             define ptx_kernel void @k(ptr %p) {{ {body}\nret void }}
+             !llvm.module.flags = !{{!0}}\n!0 = !{{i32 2, !\"Debug Info Version\", i32 3}}"
+        ))
+    }
+
+    #[test]
+    fn what_llvm_cannot_compile_is_an_error_and_it_still_serves_afterwards() {
+        let call = |name: &str, arguments: &str| {
+            let function = format!("void @llvm.nvvm.{name}");
+            let types = arguments.split(' ').next().unwrap();
+            compile(
+                &format!("declare {function}({types})"),
+                &format!("call {function}({arguments})"),
+            )
         };
-        compile().map_err(|error: inkwell::support::LLVMString| error.to_string())
+        for (outcome, says) in [
+            (call("nanosleep", "i8 1"), "llvm.nvvm.nanosleep"),
+            (call("absent", ""), "it has no `llvm.nvvm.absent`"),
+            (call("tcgen05.wait.ld", ""), "Cannot select"),
+            (compile("", "call void asm sideeffect \"\", \"q\"(ptr %p)"), "constraint"),
+        ] {
+            let error = outcome.unwrap_err();
+            assert!(error.contains(says), "{error}");
+        }
+        assert!(call("nanosleep", "i32 1").unwrap().1.contains("nanosleep.u32"));
     }
 }

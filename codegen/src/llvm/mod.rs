@@ -1,6 +1,7 @@
 //! Everything that touches LLVM.
 
 mod emitter;
+mod failures;
 pub(crate) mod loader;
 mod machine;
 mod values;

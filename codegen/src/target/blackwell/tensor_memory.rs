@@ -4,7 +4,7 @@ use tlx_ir::{Dtype, Error, Kernel, Shape, Value, View, ensure};
 
 use super::{cta_group, descriptor_mode};
 use crate::layout::{Digit, Distribution, SharedLayout, TensorForm, TensorLayout, WARP};
-use crate::llvm::{Arithmetic, Memory, V};
+use crate::llvm::{Arithmetic, Memory, Ty, V, loader};
 use crate::lower::{Lowering, Registers};
 use crate::passes::Program;
 use crate::target::Footprint;
@@ -106,6 +106,15 @@ fn accesses<'c>(cx: &Lowering<'_, 'c>, view: View, tile: Value) -> Vec<Access<'c
     }))
 }
 
+/// The type of an access's registers. From LLVM 23 on, even a single one is a vector.
+fn registers_type<'c>(cx: &Lowering<'_, 'c>, words: usize) -> Ty<'c> {
+    let word = cx.e.ty(Dtype::I32);
+    match loader::is_at_least(23) {
+        true => word.into_int_type().vec_type(words as u32).into(),
+        false => cx.e.repeated(word, words),
+    }
+}
+
 pub(super) fn footprint(program: &Program, view: View, tile: Value) -> Footprint {
     let total =
         program.layout(tile).register.size() / layout(&program.kernel, view).elements_per_column;
@@ -116,7 +125,7 @@ pub(super) fn footprint(program: &Program, view: View, tile: Value) -> Footprint
 pub(super) fn load<'c>(cx: &Lowering<'_, 'c>, view: View, result: Value) -> Registers<'c> {
     let e = cx.e;
     let load = |Access { shape, place, words }| {
-        let (name, ty) = (format!("nvvm.tcgen05.ld.{shape}"), e.repeated(e.ty(Dtype::I32), words));
+        let (name, ty) = (format!("nvvm.tcgen05.ld.{shape}"), registers_type(cx, words));
         e.elements(e.call(&name, ty, &[place, vec![e.bool(false)]].concat()))
     };
     let words = Vec::from_iter(accesses(cx, view, result).into_iter().flat_map(load));
@@ -133,6 +142,7 @@ pub(super) fn store(cx: &Lowering<'_, '_>, view: View, tile: Value) {
         let mut rest = &all[..];
         for Access { shape, place, words } in accesses(cx, view, tile) {
             let part = e.vector(rest.split_off(..words).expect("accesses cover the tile"));
+            let part = e.bitcast(part, registers_type(cx, words));
             e.run(
                 &format!("nvvm.tcgen05.st.{shape}"),
                 &[place, vec![part, e.bool(false)]].concat(),

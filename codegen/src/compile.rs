@@ -5,10 +5,11 @@ use tlx_ir::{Dtype, Error, Kernel, Op, Type};
 
 use crate::annotate::{annotate, annotate_llvm};
 use crate::layout::WARP;
-use crate::llvm::Machine;
+use crate::llvm::{Machine, loader};
 use crate::lower::{Emitted, log_entries, lower_kernel};
 use crate::passes::Program;
 use crate::plan::{DescriptorPlan, Plan, check_registers};
+use crate::unfuse::unfuse_extrema;
 use crate::{passes, target};
 
 /// What a build adds to the kernel's own code.
@@ -54,10 +55,12 @@ pub(crate) fn lower(kernel: &Kernel, name: &str, arch: Arch, mode: Mode) -> Resu
     let reports = mode.debug || !log.is_empty();
     params.extend(reports.then(|| Param::new("watchdog", ParamKind::Watchdog)));
     let (llvm, ptx) = machine.compile(module).map_err(|complaint| {
-        Error::new("LLVM refused the compiler's output; please report this")
+        let llvm = loader::version().unwrap_or("LLVM");
+        Error::new(format!("{llvm} refused the compiler's output; please report this"))
             .note(complaint)
             .at(&kernel.sites[kernel.site])
     })?;
+    let ptx = unfuse_extrema(&ptx);
 
     let mut launch =
         LaunchShape::new((plan.warps.warps * WARP) as u32, plan.memory.shared_bytes as u32);

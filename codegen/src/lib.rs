@@ -14,6 +14,7 @@ mod lower;
 mod passes;
 mod plan;
 mod target;
+mod unfuse;
 
 pub use build::{Build, Compiled, Compiler, Report, inspect};
 pub use tlx_abi::{Arch, Bundle};

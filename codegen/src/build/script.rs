@@ -9,7 +9,7 @@ use std::{env, fs, io};
 use rayon::ThreadPoolBuilder;
 use rayon::prelude::*;
 use tlx_abi::Arch;
-use tlx_ir::{Error, Kernel, Location, Site};
+use tlx_ir::{Error, Kernel, Location, Site, ensure};
 
 use super::compiler::check_name;
 use super::launchers::{self, Launcher, signature, type_name};
@@ -18,7 +18,7 @@ use super::tuning::{self, Candidate};
 use super::{Compiled, Compiler, artifacts, cargo, filter, profile, report};
 use crate::llvm::loader;
 
-/// LLVM recurses deeply, and expects no less than a main thread's stack.
+/// The passes recurse, and expect no less than a main thread's stack.
 const STACK_BYTES: usize = 16 << 20;
 
 /// Compiles kernels from a build script, and generates a typed launcher for each name.
@@ -193,7 +193,13 @@ impl Build {
             Ok(ptxas) => cargo::watch_file(&ptxas.path),
             Err(advice) => cargo::warn(advice),
         }
-        let is_tuning = cargo::watched_switch("TLX_TUNE")? || self.builds_candidates;
+        let is_timed = cargo::watched_switch("TLX_TUNE")? && !self.candidates.is_empty();
+        ensure!(
+            !(is_timed && self.is_debug()?),
+            "TLX_TUNE=1 would time debug builds, whose waits change the ranking";
+            "tune without `TLX_DEBUG=1` and `Build::debug`"
+        );
+        let is_tuning = is_timed || self.builds_candidates;
         let patterns = cargo::watched_variable(filter::VARIABLE).unwrap_or("*".to_owned());
         let selected: Vec<_> =
             self.requests.iter().filter(|r| filter::selects(&patterns, &r.name, r.arch)).collect();
@@ -237,9 +243,12 @@ impl Build {
         for name in [loader::OVERRIDE, Tool::PTXAS.variable(), "CUDA_HOME"] {
             cargo::watched_variable(name);
         }
-        let debug = cargo::watched_switch("TLX_DEBUG")? || self.debug;
         let instrument = cargo::watched_switch("TLX_INSTRUMENT")?;
-        Ok(Compiler::new()?.debug(debug).instrument(instrument))
+        Ok(Compiler::new()?.debug(self.is_debug()?).instrument(instrument))
+    }
+
+    fn is_debug(&self) -> Result<bool, Error> {
+        Ok(cargo::watched_switch("TLX_DEBUG")? || self.debug)
     }
 
     /// Replaces the artifacts under `root`, and returns the path of the launchers.

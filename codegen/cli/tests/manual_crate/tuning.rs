@@ -19,6 +19,7 @@ pub fn the_winner_of_a_tuning_run_is_built(user: &UserCrate) {
     let warnings = user.fail("cargo run", "build with TLX_TUNE=1");
     assert!(warnings.contains("`saxpy` has not been tuned"), "{warnings}");
 
+    user.fail("TLX_TUNE=1 TLX_DEBUG=1 cargo build", "would time debug builds");
     let table = user.succeed("TLX_TUNE=1 cargo run").stdout;
     assert!(table.contains("`1024` wins") && table.contains("1048576  dropped: "), "{table}");
     assert!(!is_built("1024").contains("warning"));

@@ -18,7 +18,11 @@ const WARPS: &[usize] = &[1, 1, 2, 3, 4, 4, 4, 5, 6, 8, 12];
 /// Compile time grows with the elements that one thread holds.
 const MOST_IN_A_THREAD: usize = 12;
 
+/// Seed 0 is always the smallest program that a ptxas is known to get wrong.
 pub fn generate(seed: u64) -> Program {
+    if seed == 0 {
+        return negated_maximum();
+    }
     let mut rng = StdRng::seed_from_u64(seed);
     let (arch, warps) =
         (*Arch::GENERATIONS.choose(&mut rng).unwrap(), *WARPS.choose(&mut rng).unwrap());
@@ -28,6 +32,23 @@ pub fn generate(seed: u64) -> Program {
     let result = generator.node(dtype, shape, size);
     let (replicas, idle_warps) = (generator.pick(&[1, 1, 1, 2]), generator.pick(&[0, 0, 0, 1, 4]));
     Program { arch, warps, replicas, idle_warps, inputs: generator.inputs, result }
+}
+
+/// `a.max(-b).max(c)` of 1, -50 and 2.
+fn negated_maximum() -> Program {
+    let node = |op, operands| Node { dtype: I32, shape: [32].into(), op, operands };
+    let [a, b, c] = [0, 1, 2].map(|input| node(Op::Load(input), vec![]));
+    let max = |x, y| node(Op::Binary(Binary::Max), vec![x, y]);
+    let result = max(max(a, node(Op::Negate, vec![b])), c);
+    let inputs = [1, -50, 2].map(|x| Input { dtype: I32, elements: vec![Number::Int(x); 32] });
+    Program {
+        arch: Arch::Sm90a,
+        warps: 1,
+        replicas: 1,
+        idle_warps: 0,
+        inputs: inputs.into(),
+        result,
+    }
 }
 
 type Type = (Dtype, Shape);
@@ -49,6 +70,9 @@ impl Generator {
         loop {
             let choice = match self.rng.random_range(0..10) {
                 0 if size > 2 => return self.control_flow(dtype, shape, size - 1),
+                1 if dtype != Bool && !is_fp8(dtype) && self.rng.random() => {
+                    return self.chain(dtype, shape, size - 1);
+                }
                 1..=3 => self.elementwise(dtype, shape),
                 4..=7 => self.rearrangement(dtype, shape),
                 _ => self.placement(dtype, shape),
@@ -97,6 +121,39 @@ impl Generator {
             _ => plain(dtype, shape, self.input(dtype, shape)),
         };
         if node.dtype == dtype { node } else { wrap(Op::Cast, dtype, node) }
+    }
+
+    /// A minimum or maximum of a sum or of another one, with some operands negated. ptxas makes one
+    /// instruction of such a pair.
+    fn chain(&mut self, dtype: Dtype, shape: Shape, size: usize) -> Node {
+        use Binary::*;
+        let outer = self.pick(&[Min, Max]);
+        let inner = self.pick(&[outer, outer, outer, Min, Max, Add, Sub]);
+        let sizes = self.share(size, 3);
+        let [a, b, c] = [0, 1, 2].map(|index| {
+            let operand = self.node(dtype, shape, sizes[index]);
+            self.with_any_sign(operand)
+        });
+        combine(outer, combine(inner, a, b), c)
+    }
+
+    fn with_any_sign(&mut self, node: Node) -> Node {
+        let (dtype, shape) = (node.dtype, node.shape);
+        let constant = |number| {
+            wrap(
+                Op::Cast,
+                dtype,
+                Node { dtype: I32, shape, op: Op::Constant(number), operands: vec![] },
+            )
+        };
+        let has_sign = is_float(dtype) || is_signed(dtype);
+        match self.rng.random_range(0..8) {
+            0 | 1 if has_sign => wrap(Op::Negate, dtype, node),
+            2 if has_sign => wrap(Op::Abs, dtype, node),
+            3 => combine(Binary::Sub, constant(0), node),
+            4 => combine(Binary::Mul, node, constant(-1)),
+            _ => node,
+        }
     }
 
     fn control_flow(&mut self, dtype: Dtype, shape: Shape, size: usize) -> Node {
@@ -332,6 +389,10 @@ impl Generator {
 
 fn wrap(op: Op, dtype: Dtype, operand: Node) -> Node {
     Node { dtype, shape: operand.shape, op, operands: vec![operand] }
+}
+
+fn combine(kind: Binary, a: Node, b: Node) -> Node {
+    Node { dtype: a.dtype, shape: a.shape, op: Op::Binary(kind), operands: vec![a, b] }
 }
 
 fn ones(mut shape: Shape) -> Shape {

@@ -1,5 +1,6 @@
-//! Random tile programs, compiled, simulated and compared with a plain evaluation.
+//! Random tile programs, compiled, run and compared with a plain evaluation.
 
+mod compare;
 mod evaluate;
 mod generate;
 mod number;
@@ -9,15 +10,23 @@ mod trace;
 use std::error::Error;
 use std::panic::{self, AssertUnwindSafe};
 
-use number::Number;
+use generate::generate;
 use program::Program;
 use tlx_codegen::Compiler;
-use tlx_runtime::{Device, Dtype, Kernel, SimulatorOptions, Tensor};
+use tlx_runtime::{Arch, Bundle, Device, SimulatorOptions};
 
 /// One seed in so many also goes through ptxas, which takes longer than all the rest.
 pub const ASSEMBLED_EVERY: u64 = 16;
 
-/// Checks programs by their seeds.
+/// One packed program in so many has a cubin. More would not fit the GPU bundle.
+const PACKED_CUBIN_EVERY: u64 = 8;
+
+/// A kernel's name is this and its seed.
+const PREFIX: &str = "random_";
+
+type Outcome<T> = Result<T, Box<dyn Error>>;
+
+/// Compiles and checks programs by their seeds.
 pub struct Checker {
     quick: Compiler,
     full: Compiler,
@@ -29,81 +38,55 @@ impl Checker {
         Ok(Self { quick: Compiler::new()?.ptx_only(), full: Compiler::new()? })
     }
 
-    /// What went wrong with the program of `seed`, followed by the program.
+    /// Simulates the program of `seed`. An error says what went wrong, and shows the program.
     pub fn check(&self, seed: u64) -> Result<(), String> {
-        let program = generate::generate(seed);
-        let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.run(seed, &program)));
-        let outcome = outcome.unwrap_or_else(|_| Err("it panicked".into()));
-        outcome.map_err(|fault| format!("seed {seed}: {fault}\n{program}"))
+        with_program(seed, |program| {
+            let mut options = SimulatorOptions::default();
+            options.seed = seed;
+            let device = Device::simulator_with(program.arch, options);
+            compare::compare(program, self.compile(seed, program, ASSEMBLED_EVERY)?, &device)
+        })
     }
 
-    fn run(&self, seed: u64, program: &Program) -> Result<(), Box<dyn Error>> {
-        let assembles = seed.is_multiple_of(ASSEMBLED_EVERY);
+    /// The program of `seed`, for [`check_bundle`].
+    pub fn bundle(&self, seed: u64) -> Result<Bundle, String> {
+        with_program(seed, |program| self.compile(seed, program, PACKED_CUBIN_EVERY))
+    }
+
+    fn compile(&self, seed: u64, program: &Program, cubin_every: u64) -> Outcome<Bundle> {
+        let assembles = seed.is_multiple_of(cubin_every);
         let compiler = if assembles { &self.full } else { &self.quick };
-        let bundle = compiler.compile("random", program.arch, &trace::trace(program)?)?.bundle;
+        let name = format!("{PREFIX}{seed}");
+        let bundle = compiler.compile(&name, program.arch, &trace::trace(program)?)?.bundle;
         if assembles && bundle.cubin.is_none() {
             return Err("there is no ptxas; run `make tools`".into());
         }
-
-        let (dtype, wanted) =
-            (program.result.dtype, evaluate::evaluate(program).repeat(program.replicas));
-        let mut memories =
-            Vec::from_iter(program.inputs.iter().enumerate().map(|(index, input)| {
-                let bits = input.elements.iter().map(|x| x.bits(input.dtype));
-                Memory::new(format!("input{index}"), input.dtype, bits)
-            }));
-        // Every bit of the result starts out wrong.
-        memories.push(Memory::new("result".into(), dtype, wanted.iter().map(|x| !x.bits(dtype))));
-        let mut options = SimulatorOptions::default();
-        options.seed = seed;
-        launch(
-            &Kernel::new([bundle])?,
-            &Device::simulator_with(program.arch, options),
-            &mut memories,
-        )?;
-
-        let result = memories.last().expect("it was pushed");
-        let found = |index: usize| Number::from_bits(dtype, result.bits(index));
-        match (0..wanted.len()).find(|&index| !found(index).is(wanted[index])) {
-            Some(i) => Err(format!("element {i} is {:?}, not {:?}", found(i), wanted[i]).into()),
-            None => Ok(()),
-        }
+        Ok(bundle)
     }
 }
 
-/// The elements of an argument, in host memory that is aligned for any of them.
-struct Memory {
-    name: String,
-    dtype: Dtype,
-    length: usize,
-    words: Vec<u64>,
+/// The seeds whose programs are for `arch`.
+pub fn seeds_for(arch: Arch) -> impl Iterator<Item = u64> {
+    (0..).filter(move |&seed| generate(seed).arch == arch)
 }
 
-impl Memory {
-    fn new(name: String, dtype: Dtype, bits: impl Iterator<Item = u64>) -> Self {
-        let mut bytes =
-            Vec::from_iter(bits.flat_map(|x| x.to_le_bytes().into_iter().take(dtype.bytes())));
-        let length = bytes.len() / dtype.bytes();
-        bytes.resize(bytes.len().next_multiple_of(8), 0);
-        let words = bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).collect();
-        Self { name, dtype, length, words }
-    }
-
-    /// The element is in the low bits.
-    fn bits(&self, index: usize) -> u64 {
-        let byte = index * self.dtype.bytes();
-        self.words[byte / 8] >> (byte % 8 * 8)
-    }
+/// Runs a compiled program from its PTX, and from its cubin if it has one. This needs no LLVM.
+pub fn check_bundle(bundle: &Bundle, device: &Device) -> Result<(), String> {
+    let seed = bundle.name.strip_prefix(PREFIX).and_then(|seed| seed.parse().ok());
+    let seed = seed.ok_or_else(|| format!("`{}` is no random program", bundle.name))?;
+    with_program(seed, |program| {
+        let mut unassembled = bundle.clone();
+        let assembled = unassembled.cubin.take().map(|_| ("cubin", bundle.clone()));
+        [("PTX", unassembled)].into_iter().chain(assembled).try_for_each(|(form, bundle)| {
+            compare::compare(program, bundle, device)
+                .map_err(|fault| format!("from its {form}, {fault}").into())
+        })
+    })
 }
 
-fn launch(kernel: &Kernel, device: &Device, memories: &mut [Memory]) -> tlx_runtime::Result<()> {
-    let mut args = Vec::new();
-    for Memory { name, dtype, length, words } in memories {
-        let address = words.as_mut_ptr().expose_provenance() as u64;
-        // SAFETY: the words hold that many elements, and are borrowed until the launch is over.
-        let tensor = unsafe { Tensor::from_raw_parts(device, *dtype, address, &[*length], &[1]) }?;
-        args.push((name.as_str(), tensor.into()));
-    }
-    // SAFETY: the simulator refuses any access outside the tensors.
-    unsafe { kernel.launch(device, [1; 3], &args) }
+fn with_program<T>(seed: u64, work: impl FnOnce(&Program) -> Outcome<T>) -> Result<T, String> {
+    let program = generate(seed);
+    let outcome = panic::catch_unwind(AssertUnwindSafe(|| work(&program)));
+    let outcome = outcome.unwrap_or_else(|_| Err("it panicked".into()));
+    outcome.map_err(|fault| format!("seed {seed}: {fault}\n{program}"))
 }

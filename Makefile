@@ -2,9 +2,11 @@
 
 PYTHON ?= python3
 
-# This ptxas matches driver 580. codegen/src/build/tools.rs advises the same versions.
-PTXAS := nvidia-cuda-nvcc==13.0.88
+# Driver 580 loads this ptxas's cubins. codegen/src/build/tools.rs advises the same versions.
+PTXAS := nvidia-cuda-nvcc==13.5.37
 NVDISASM := nvidia-cuda-nvdisasm==13.5.76
+# codegen/src/llvm/loader.rs accepts the same releases.
+LLVMS := 22 23
 MATURIN := maturin==1.16.0
 LINTERS := mypy==2.4.1 ruff==0.17.5
 PEERS := "flash-attn-4[cu13]==4.0.0b43" nvidia-cudnn-frontend==1.18.0
@@ -24,7 +26,7 @@ side_by_side = +$(MAKE) $(2) > .tools/$@.log 2>&1 & \
 # Python compiles the modules that get imported, once, where pip would compile all of PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-set-up test-build test-rust test-packages test-python lint lint-rust lint-python calibration comparison conformance explorer installs how-to variants mutants random staging sweep wheel gpu-bundle race race-bundle sizes tools
+.PHONY: demo test test-set-up test-build test-rust test-packages test-python lint lint-rust lint-python calibration comparison conformance explorer installs how-to variants llvms mutants random random-bundle staging sweep wheel gpu-bundle race race-bundle sizes tools
 .NOTPARALLEL:
 
 # Attention on the GPU, or else on the simulator. ARGS go to the program.
@@ -90,6 +92,20 @@ staging:
 	for batch in $(if $(ARGS),"$(ARGS)",$(foreach first,0 500 1000 1500,"500 $(first)")); do \
 		STAGING="$$batch" cargo test --quiet -p tlx-staging -- --nocapture || exit; done
 
+# target/random-bundle: the step of the GPU bundle that runs 2,000 of them on a card, by itself.
+random-bundle: tools
+	$(PYTHON) tests/gpu-bundle/pack.py target/random-bundle random
+
+# With each LLVM that we accept, builds every shipped kernel and example, and simulates attention and
+# random programs. It needs micromamba.
+llvms: tools $(LLVMS:%=.tools/llvm-%/ready)
+	set -e; for release in $(LLVMS); do \
+		export TLX_LLVM="$(CURDIR)/.tools/llvm-$$release/lib/libLLVM.so.$$release.1"; \
+		cargo build -p tlx-kernels -p tlx-examples -p tlx-random --features tlx-kernels/all; \
+		CUDA_VISIBLE_DEVICES= target/debug/demo; \
+		target/debug/tlx-random 500; \
+	done
+
 # Random attention problems on both simulated targets. ARGS="COUNT FIRST_SEED"; 500 from 0 by default.
 sweep: tools
 	SWEEP="$(ARGS)" cargo test -p tlx-tests --test attention -- --ignored ::many_
@@ -154,6 +170,10 @@ $(NVIDIA_STAMP): | .tools/python/bin/pip
 	rm -r .tools/wheels
 	@# Kernels that were built without ptxas must be built again.
 	touch codegen/build.rs $@
+
+.tools/llvm-%/ready:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge libllvm$*
+	touch $@
 
 .tools/python/bin/pip:
 	$(PYTHON) -m venv .tools/python

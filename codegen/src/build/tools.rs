@@ -12,7 +12,7 @@ pub struct Tool {
 }
 
 /// They share a folder, which `pip install --upgrade` replaces, so one command must bring both.
-const WHEELS: &str = "nvidia-cuda-nvcc==13.0.88 nvidia-cuda-nvdisasm==13.5.76";
+const WHEELS: &str = "nvidia-cuda-nvcc==13.5.37 nvidia-cuda-nvdisasm==13.5.76";
 
 /// Where `pip install` puts the programs, below its target folder.
 const WHEEL_FOLDER: &str = "nvidia/cu13/bin";

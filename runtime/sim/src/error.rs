@@ -39,6 +39,8 @@ pub enum ErrorKind {
     Rule(Rule),
     /// The kernel executed `trap`.
     Trap,
+    /// A [`Stop`](crate::Stop) ended the launch.
+    Stopped,
 }
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;

@@ -21,5 +21,5 @@ pub use check::Rule;
 pub use error::{Error, ErrorKind};
 pub use memory::Memory;
 pub use module::{Module, Stats};
-pub use options::Options;
+pub use options::{Options, Stop};
 pub use tensor_map::encode_tensor_map;

@@ -1,4 +1,6 @@
 use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::Rule;
 
@@ -18,6 +20,8 @@ pub struct Options {
     pub allowed: BTreeSet<Rule>,
     /// Whether a timing model, and not the seed, orders events. The launch then estimates a timeline.
     pub timing: bool,
+    /// Lets another thread end the launch.
+    pub stop: Option<Stop>,
 }
 
 impl Default for Options {
@@ -28,6 +32,7 @@ impl Default for Options {
             instruction_limit: 1 << 26,
             allowed: BTreeSet::new(),
             timing: false,
+            stop: None,
         }
     }
 }
@@ -40,3 +45,26 @@ impl Options {
         self
     }
 }
+
+/// Ends launches early, with [`ErrorKind::Stopped`](crate::ErrorKind::Stopped). Clones are the same switch.
+#[derive(Clone, Debug, Default)]
+pub struct Stop(Arc<AtomicBool>);
+
+impl Stop {
+    /// Ends each launch whose options hold this switch, now or later.
+    pub fn request(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_requested(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+impl PartialEq for Stop {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Stop {}

@@ -55,6 +55,7 @@ impl Operation {
 pub enum Problem {
     /// With the kind of the access that came first.
     Race(Kind),
+    Collision,
     RedundantStore,
     Unreleased,
     UnfencedWrite,
@@ -80,6 +81,11 @@ impl Problem {
     pub fn explain(self) -> (Rule, &'static str, &'static str) {
         match self {
             Problem::Race(first) => (Rule::Race, "nothing orders two accesses to {}", cure(first)),
+            Problem::Collision => (
+                Rule::Race,
+                "one instruction stores different values to {}",
+                "give each element a place of its own, mask all but one, or use an atomic",
+            ),
             Problem::RedundantStore => (
                 Rule::RedundantStore,
                 "several warps store the same value to {} at once",

@@ -17,6 +17,8 @@ pub struct Knowledge {
     pub executed: Clock,
     /// The threads' accesses that a release and an acquire have made visible.
     pub visible: Clock,
+    /// Further ones, that are visible only if they went to shared memory.
+    pub visible_in_shared: Clock,
     /// Those that a fence has also made visible to each [`Proxy`].
     pub fenced: [Clock; 3],
 }
@@ -30,9 +32,18 @@ impl Knowledge {
         self.combine(other, Clock::meet);
     }
 
+    /// What a release passes on that orders only shared memory.
+    pub fn restricted_to_shared(&self) -> Self {
+        let mut restricted = self.clone();
+        restricted.visible_in_shared.join(&std::mem::take(&mut restricted.visible));
+        restricted.fenced[Proxy::AsyncGlobal as usize] = Clock::default();
+        restricted
+    }
+
     fn combine(&mut self, other: &Knowledge, operation: fn(&mut Clock, &Clock)) {
         operation(&mut self.executed, &other.executed);
         operation(&mut self.visible, &other.visible);
+        operation(&mut self.visible_in_shared, &other.visible_in_shared);
         self.fenced.iter_mut().zip(&other.fenced).for_each(|(a, b)| operation(a, b));
     }
 }

@@ -20,6 +20,7 @@ mod undefined;
 
 pub use finding::{Checked, Finding, Party, Problem, Spot};
 pub use operation::{Counter, Kind, Region, Ticket};
+pub use races::Store;
 pub use rule::Rule;
 pub use undefined::Cause;
 
@@ -81,12 +82,12 @@ pub struct Checker {
     current: Ticket,
     semantics: Option<Semantics>,
     scope: Option<Scope>,
-    /// Whether it stores what memory holds already.
-    pub is_redundant: bool,
+    /// What it does to memory, if it is a plain store.
+    pub store: Option<Store>,
     /// The memories that it has read, or written.
     touched: Vec<(Region, bool)>,
     /// The record that it was last found to be ordered after; the next is likely the same.
-    cleared: Option<(*const Operation, Lanes, Region, bool)>,
+    cleared: Option<(*const Operation, Lanes, Region, bool, Option<Store>)>,
     undefined: Option<Rc<Cause>>,
     suspect_columns: Vec<(usize, Range<usize>, TensorLanes)>,
 }
@@ -98,6 +99,8 @@ struct CtaState {
     tensor: Shadow,
     /// Of shared and of tensor memory.
     defined: [Defined; 2],
+    /// For the address of a tensor map, what came before any of its threads acquired it.
+    acquired_maps: HashMap<u64, Clock>,
     known_at_exit: Clock,
     exit: Option<Party>,
     /// Its latest `tcgen05.alloc`.
@@ -139,7 +142,7 @@ impl Checker {
             current: Ticket { operation: Rc::new(start), lanes: 0, knowledge, at_fence },
             semantics: None,
             scope: None,
-            is_redundant: false,
+            store: None,
             touched: Vec::new(),
             cleared: None,
             undefined: None,

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use super::clock::Clock;
 use super::finding::{Checked, Finding, Problem, Spot};
 use super::operation::{Kind, Region, Ticket};
 use super::shadow::{Access, LINE, Record, lines};
@@ -15,6 +16,13 @@ const PAGE_LINES: u64 = 64;
 const GLOBAL_DEPTH: usize = 8;
 /// A column of tensor memory has a cell for each 16 lanes, the least that an instruction uses.
 const CELLS_PER_COLUMN: u64 = 8;
+
+/// How what a store writes compares with what memory holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Store {
+    SameValue,
+    NewValue,
+}
 
 impl Checker {
     /// The current operation reads or writes `len` bytes.
@@ -52,7 +60,7 @@ impl Checker {
             self.check_lifetime(region, start, writes)?;
             self.touched.push((region, writes));
         }
-        let Self { current, rules, is_redundant, cleared, ctas, card, .. } = self;
+        let Self { current, rules, store, cleared, ctas, card, .. } = self;
         let everyone = if region == Region::Global { Scope::Gpu } else { Scope::Cluster };
         let access = Access {
             operation: &current.operation,
@@ -61,9 +69,13 @@ impl Checker {
             is_atomic: current.operation.strong >= Some(everyone),
             depth: if region == Region::Global { GLOBAL_DEPTH } else { usize::MAX },
         };
+        let acquired = (current.operation.kind == Kind::TensorMap).then(|| {
+            let maps = &ctas[current.operation.origin.warp.rank].acquired_maps;
+            maps.get(&start).cloned().unwrap_or_default()
+        });
         for (line, cells) in lines(start, len) {
             let judge = |earlier: &Record, wrote| {
-                let key = (Rc::as_ptr(&earlier.operation), earlier.lanes, region, wrote);
+                let key = (Rc::as_ptr(&earlier.operation), earlier.lanes, region, wrote, *store);
                 if *cleared == Some(key) {
                     return Ok(());
                 }
@@ -73,7 +85,8 @@ impl Checker {
                     later: current,
                     region,
                     rules: *rules,
-                    is_redundant: *is_redundant,
+                    store: *store,
+                    acquired: acquired.as_ref(),
                 }) else {
                     *cleared = Some(key);
                     return Ok(());
@@ -113,8 +126,13 @@ fn fault(pair: Pair) -> Option<Problem> {
     let is_same_instruction = first.shares_warp_with(second)
         && first.time == second.time
         && (!first.is_asynchronous() || earlier.lanes == later.lanes);
-    if are_atomic || is_same_instruction {
+    if are_atomic {
         return None;
+    }
+    if is_same_instruction {
+        // Lanes may store one value together. Which of two values stays is undefined.
+        let collides = pair.wrote && pair.store == Some(Store::NewValue);
+        return pair.require(!collides, Problem::Collision).err();
     }
     match first.kind {
         Kind::Threads | Kind::Warp | Kind::TensorMap => pair.after_thread(),
@@ -130,7 +148,9 @@ struct Pair<'a> {
     later: &'a Ticket,
     region: Region,
     rules: Rules,
-    is_redundant: bool,
+    store: Option<Store>,
+    /// If the later access fetches a tensor map, what came before its CTA acquired that very map.
+    acquired: Option<&'a Clock>,
 }
 
 impl Pair<'_> {
@@ -140,7 +160,7 @@ impl Pair<'_> {
 
     fn race(&self) -> Result<(), Problem> {
         let (first, second) = (&self.earlier.operation, &self.later.operation);
-        let is_twin = self.is_redundant && first.origin.pc == second.origin.pc;
+        let is_twin = self.store == Some(Store::SameValue) && first.origin.pc == second.origin.pc;
         self.require(
             false,
             if is_twin { Problem::RedundantStore } else { Problem::Race(first.kind) },
@@ -175,11 +195,13 @@ impl Pair<'_> {
             if matches!(region, Region::Tensor(_)) {
                 return Ok(());
             }
+            let is_visible = knows(&known.visible)
+                || matches!(region, Region::Shared(_)) && knows(&known.visible_in_shared);
             // Lanes that only met at an instruction have not synchronised.
-            if first.shares_warp_with(second) && !knows(&known.visible) {
+            if first.shares_warp_with(second) && !is_visible {
                 return self.race();
             }
-            self.require(knows(&known.visible), Problem::Unreleased)?;
+            self.require(is_visible, Problem::Unreleased)?;
             self.require(
                 !self.is_tcgen05() || knows(&later.at_fence.executed),
                 Problem::NoFenceAfter,
@@ -191,7 +213,10 @@ impl Pair<'_> {
             (_, true) => Problem::UnfencedWrite,
             (_, false) => Problem::UnfencedRead,
         };
-        self.require(knows(&known.fenced[proxy as usize]), problem)
+        self.require(
+            knows(&known.fenced[proxy as usize]) && self.acquired.is_none_or(knows),
+            problem,
+        )
     }
 
     fn after_transfer(&self) -> Result<(), Problem> {

@@ -62,8 +62,11 @@ rules! {
     /// A CTA's memory is used only between its start and its exit, and a pair's tensor memory is
     /// freed only once both have allocated it.
     CtaLifetime = "cta-lifetime",
-    /// Nothing that depends on an unwritten register or cell is stored to global memory.
+    /// Nothing that depends on an unwritten register or cell is stored to global memory, steers a
+    /// branch or is the address of a store.
     Uninitialised = "uninitialised",
+    /// An index stays within the stages, barriers or elements that a `tlx.bounds` comment gives it.
+    Bounds = "bounds",
 }
 
 impl fmt::Display for Rule {

@@ -16,8 +16,8 @@ pub(super) struct Thread {
     knowledge: Rc<Knowledge>,
     /// What it knew at its last `tcgen05.fence::after_thread_sync`.
     at_fence: Rc<Knowledge>,
-    /// What its last memory fence releases through any later signal.
-    released: Option<(Scope, Rc<Knowledge>)>,
+    /// What its last memory fence releases through any later signal, and its last for shared memory.
+    released: [Option<(Scope, Rc<Knowledge>)>; 2],
     /// The signals that it has seen, for its next memory fence to acquire.
     observed: Option<Rc<Message>>,
 }
@@ -133,7 +133,7 @@ impl Checker {
             message.release(from, scope, &knowledge);
         }
         for lane in each_lane(self.current.lanes) {
-            if let Some((scope, knowledge)) = &self.warp().threads[lane].released {
+            for (scope, knowledge) in self.warp().threads[lane].released.iter().flatten() {
                 message.release(from, *scope, knowledge);
             }
         }
@@ -159,7 +159,7 @@ impl Checker {
     pub fn fence(&mut self, fence: Fence, ordering: Ordering) {
         let (lanes, now) = (self.current.lanes, self.current.operation.time);
         match fence {
-            Fence::Memory => self.memory_fence(ordering),
+            Fence::Memory { only_shared } => self.memory_fence(ordering, only_shared),
             Fence::AsyncProxy { shared, global } => {
                 if shared {
                     self.proxy_fence(Proxy::AsyncShared);
@@ -168,7 +168,6 @@ impl Checker {
                     self.proxy_fence(Proxy::AsyncGlobal);
                 }
             }
-            Fence::AcquireTensorMap => self.proxy_fence(Proxy::TensorMap),
             Fence::Warp => {
                 let pooled = self.pooled();
                 each_lane(lanes)
@@ -189,12 +188,22 @@ impl Checker {
         }
     }
 
+    /// The current lane acquires the tensor map at `address`.
+    pub fn acquire_tensor_map(&mut self, address: u64) {
+        self.proxy_fence(Proxy::TensorMap);
+        let (rank, known) = (self.current.operation.origin.warp.rank, self.pooled());
+        self.ctas[rank].acquired_maps.entry(address).or_default().join(&known.executed);
+    }
+
     fn proxy_fence(&mut self, proxy: Proxy) {
         let (lanes, Operation { cluster, first_slot, time, .. }) =
             (self.current.lanes, &*self.current.operation.clone());
-        self.learn(|Knowledge { executed, visible, fenced }| {
+        self.learn(|Knowledge { executed, visible, visible_in_shared, fenced }| {
             // The fence for tensor maps is an acquire too.
             fenced[proxy as usize].join(if proxy == Proxy::TensorMap { executed } else { visible });
+            if proxy == Proxy::AsyncShared {
+                fenced[proxy as usize].join(visible_in_shared);
+            }
             fenced[proxy as usize].raise(
                 *cluster,
                 each_lane(lanes).map(|it| first_slot + it),
@@ -203,21 +212,27 @@ impl Checker {
         });
     }
 
-    fn memory_fence(&mut self, ordering: Ordering) {
+    fn memory_fence(&mut self, ordering: Ordering, only_shared: bool) {
+        let only_shared = only_shared && self.rules.enforce(Rule::Scope);
+        let restrict =
+            |all: Rc<Knowledge>| if only_shared { all.restricted_to_shared().into() } else { all };
         let (lanes, to) = (self.current.lanes, self.current.operation.cta_id());
         if let scope @ Some(_) = self.scope_for(Semantics::Acquire, ordering, Scope::Gpu) {
             for lane in each_lane(lanes) {
                 let Thread { knowledge, observed, .. } = &mut self.warp().threads[lane];
                 if let Some(message) = observed {
-                    message.deliver(to, scope, Rc::make_mut(knowledge));
+                    let mut news = Knowledge::default();
+                    message.deliver(to, scope, &mut news);
+                    Rc::make_mut(knowledge).join(&restrict(news.into()));
                 }
             }
         }
         if let Some(scope) = self.scope_for(Semantics::Release, ordering, Scope::Gpu) {
             for lane in each_lane(lanes) {
                 self.act_as(1 << lane);
-                let knowledge = self.pooled();
-                self.warp().threads[lane].released = Some((scope, knowledge));
+                let knowledge = restrict(self.pooled());
+                self.warp().threads[lane].released[usize::from(only_shared)] =
+                    Some((scope, knowledge));
             }
         }
     }

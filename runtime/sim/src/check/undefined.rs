@@ -8,7 +8,7 @@ use super::Checker;
 use super::finding::{Finding, Party, Problem, Spot};
 use super::operation::Region;
 use super::shadow::{LINE, lines};
-use crate::machine::TensorLanes;
+use crate::machine::{SharedAddress, TensorLanes};
 
 /// The read of something unwritten, from which an undefined value descends.
 pub struct Cause {
@@ -118,9 +118,26 @@ impl Checker {
         }
     }
 
+    /// The current operation has copied `len` bytes from one CTA's shared memory to another's.
+    pub fn copy_undefined(&mut self, from: SharedAddress, to: SharedAddress, len: usize) {
+        if self.undefined.is_none() {
+            return;
+        }
+        for at in 0..len as u64 {
+            let [source, target] = [from, to].map(|start| u64::from(start.offset) + at);
+            if let Some(cause) = self.cause_at(Region::Shared(from.rank), source, 1) {
+                self.undefine(Region::Shared(to.rank), target, 1, &cause);
+            }
+        }
+    }
+
     /// The current operation sends an undefined value to global memory.
     pub fn output_undefined(&self, cause: &Cause) -> super::Checked {
-        let parties = vec![cause.reader, self.current.operation.party("stores what depends on it")];
+        self.use_undefined(cause, self.current.operation.party("stores what depends on it"))
+    }
+
+    pub fn use_undefined(&self, cause: &Cause, user: Party) -> super::Checked {
+        let parties = vec![cause.reader, user];
         self.raise(Finding { problem: Problem::Uninitialised, spot: cause.spot, parties })
     }
 }

@@ -20,8 +20,8 @@ use symbols::Symbols;
 
 use crate::error::{Result, bail};
 use crate::numeric::Type;
-use crate::program::{Convergence, Instruction, Kernel, Op, join_points};
-use crate::ptx::{Entry, File, Source, Statement};
+use crate::program::{BoundedIndex, Convergence, Instruction, Kernel, Op, join_points};
+use crate::ptx::{Bounds, Entry, File, Source, Statement};
 
 pub fn kernel(source: &Source, file: &File, entry: &Entry) -> Result<Kernel> {
     let mut symbols = Symbols::new(file, entry);
@@ -56,7 +56,13 @@ pub fn kernel(source: &Source, file: &File, entry: &Entry) -> Result<Kernel> {
 
 fn instruction<'a>(symbols: &mut Symbols<'a>, statement: &'a Statement<'a>) -> Result<Instruction> {
     let mut reader = Reader::new(symbols, statement);
-    let op = operation(&mut reader)?;
+    let op = match statement.bounds {
+        Some(Bounds { name, unit, count, .. }) => {
+            let (name, unit, index) = (name.into(), unit.into(), reader.input(Type::B32)?);
+            Op::Bounds(Box::new(BoundedIndex { name, unit, count, index }))
+        }
+        None => operation(&mut reader)?,
+    };
     reader.finish(op)
 }
 

@@ -117,13 +117,14 @@ pub fn mbarrier(r: &mut Reader) -> Result<Op> {
 pub fn fence(r: &mut Reader) -> Result<Op> {
     r.ordering();
     let is_acquire = r.ordering.semantics == Some(Semantics::Acquire);
-    r.take_any(&["mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"]);
+    let limits = ["mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"];
+    let only_shared = r.take_any(&limits).is_some();
     if !r.take("proxy") {
         if r.opcode == "membar" && r.take("gl") {
             r.ordering.scope = Some(Scope::Gpu);
         }
         r.only_if(r.ordering.scope.is_some())?;
-        return Ok(Op::Fence(Fence::Memory));
+        return Ok(Op::Fence(Fence::Memory { only_shared }));
     }
     Ok(match r.one_of(&["async", "async::generic", "alias", "tensormap::generic"])? {
         "async" => {
@@ -133,9 +134,9 @@ pub fn fence(r: &mut Reader) -> Result<Op> {
         }
         "async::generic" => Op::Fence(Fence::AsyncProxy { shared: true, global: false }),
         "tensormap::generic" if is_acquire => {
-            r.address(Space::Generic)?;
+            let map = r.address(Space::Generic)?;
             r.immediate()?;
-            Op::Fence(Fence::AcquireTensorMap)
+            Op::AcquireTensorMap(map)
         }
         _ => Op::Nothing,
     })

@@ -234,6 +234,9 @@ impl Bus<'_> {
                 self.write(Place::Shared(to.swizzled(at, from.swizzle())), 16)?
                     .copy_from_slice(chunk);
             }
+            if let Region::Bytes { start: Place::Shared(from), len } = *from {
+                self.check().copy_undefined(from, to, len);
+            }
             self.signal(barrier, 0, -(data.len() as i64))?;
         }
         Ok(())

@@ -10,7 +10,7 @@ use super::Launch;
 use super::cluster::Cluster;
 use super::tensor_memory::{LANES, TensorAddress, TensorLanes};
 use crate::Memory;
-use crate::check::{Checked, Checker, Kind, Region, Rules};
+use crate::check::{Checked, Checker, Kind, Region, Rules, Store};
 use crate::error::{Error, Result, ensure, error};
 use crate::numeric::{each_lane, low_mask};
 use crate::program::{RANK_SHIFT, SHARED_START};
@@ -148,9 +148,9 @@ impl Bus<'_> {
     #[inline]
     pub fn store(&mut self, place: Place, bytes: &[u8]) -> Result<()> {
         let is_redundant = self.peek(place, bytes.len())? == bytes;
-        self.check().is_redundant = is_redundant;
+        self.check().store = Some(if is_redundant { Store::SameValue } else { Store::NewValue });
         self.write(place, bytes.len())?.copy_from_slice(bytes);
-        self.check().is_redundant = false;
+        self.check().store = None;
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use super::step::{Flow, Step};
 use super::warp::{Strand, Wait, Warp};
 use crate::error::{Result, ensure};
 use crate::numeric::{Lanes, each_lane};
-use crate::program::{Convergence, Instruction, Reg};
+use crate::program::{Convergence, Instruction, Op, Reg};
 
 impl Warp {
     /// Runs about `budget` instructions, or until no strand can go on.
@@ -48,11 +48,19 @@ impl Warp {
     fn run_strand(&mut self, bus: &mut Bus, strand: &mut Strand, deadline: u64) -> Result<bool> {
         let kernel = bus.launch.kernel;
         strand.wait = None;
-        while strand.lanes != 0 && self.executed < deadline {
+        while strand.lanes != 0 {
             let (pc, instruction) = (strand.pc, &kernel.code[strand.pc]);
+            let is_comment = matches!(instruction.op, Op::Bounds(_));
+            if self.executed >= deadline && !is_comment {
+                break;
+            }
             let guard =
                 instruction.guard.map_or(Lanes::MAX, |guard| self.registers.lanes_where(guard));
             let lanes = strand.lanes & guard;
+            if let Some(guard) = instruction.guard {
+                Step { bus, warp: self, lanes: strand.lanes, pc }
+                    .require_defined(guard.predicate)?;
+            }
             let flow = match self.missing_lanes(instruction, strand, lanes)? {
                 0 if lanes == 0 => Flow::Next,
                 0 => Step { bus, warp: self, lanes, pc }.execute(instruction)?,
@@ -84,7 +92,9 @@ impl Warp {
                     }
                 }
             }
-            (self.executed, self.last_step) = (self.executed + 1, (pc, lanes));
+            if !is_comment {
+                (self.executed, self.last_step) = (self.executed + 1, (pc, lanes));
+            }
             if matches!(flow, Flow::Yield) {
                 return Ok(true);
             }

@@ -34,6 +34,7 @@ impl Step<'_, '_> {
 
     pub fn store(&mut self, Transfer { address, element, registers }: &Transfer) -> Result<()> {
         let len = element.bytes() * registers.len();
+        self.require_defined(address.base)?;
         for lane in each_lane(self.lanes) {
             let mut bytes = [0; WIDEST_ACCESS];
             for (&register, part) in registers.iter().zip(bytes.chunks_mut(element.bytes())) {
@@ -58,6 +59,7 @@ impl Step<'_, '_> {
     pub fn atomic(&mut self, atomic: &Atomic) -> Result<()> {
         let Atomic { address, element, operation, outputs, values, swap } = atomic;
         let len = element.bytes() * values.len();
+        self.require_defined(address.base)?;
         for lane in each_lane(self.lanes) {
             let place = self.place(*address, lane, len)?;
             self.act_as(lane);
@@ -128,7 +130,7 @@ impl Step<'_, '_> {
                 }
             }
             for (row, &place) in matrix.iter().zip(rows) {
-                self.bus.write(place, 16)?.copy_from_slice(row);
+                self.bus.store(place, row)?;
             }
             if self.warp.definitions.holes(register) != 0 {
                 for (part, row, column) in halves(register, transfer.transposed) {

@@ -6,6 +6,7 @@
 
 mod barrier;
 mod block_scaling;
+mod bounds;
 mod bulk_copy;
 mod bus;
 mod cluster;

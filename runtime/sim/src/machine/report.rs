@@ -3,7 +3,7 @@
 use super::bus::{Bus, Place, SharedAddress};
 use super::event::Origin;
 use super::warp::{Wait, Warp, WarpId};
-use crate::check::{Finding, Party, Region, Spot};
+use crate::check::{Finding, Party, Region, Rule, Spot};
 use crate::error::{Error, ErrorKind, error};
 use crate::program::Convergence;
 
@@ -22,14 +22,18 @@ impl Bus<'_> {
     #[cold]
     pub fn explain(&self, Finding { problem, spot, parties }: &Finding) -> Error {
         let (rule, headline, cure) = problem.explain();
+        self.finding(rule, &headline.replace("{}", &self.spot_name(*spot)), parties, cure)
+    }
+
+    #[cold]
+    pub fn finding(&self, rule: Rule, headline: &str, parties: &[Party], cure: &str) -> Error {
         let line = |party: &Party| self.launch.kernel.code[party.origin.pc].line;
         let mut body = String::new();
         for party @ Party { origin: Origin { warp, .. }, cta, deed } in parties {
             let place = self.launch.source.describe(line(party), "  ");
             body += &format!("{} {deed}\n{place}\n", self.warps(*warp, warp.index, *cta));
         }
-        let headline = format!("error[{rule}]: {}", headline.replace("{}", &self.spot_name(*spot)));
-        Error::new(ErrorKind::Rule(rule), headline)
+        Error::new(ErrorKind::Rule(rule), format!("error[{rule}]: {headline}"))
             .at(line(&parties[0]), &format!("{body}help: {cure}"))
     }
 

@@ -9,8 +9,8 @@ use super::lull::Lull;
 use super::timing::Clock;
 use super::warp::{Warp, WarpId};
 use crate::check::{Card, Rules};
-use crate::error::Result;
-use crate::{Memory, Options, Stats};
+use crate::error::{Result, bail};
+use crate::{Memory, Options, Stats, Stop};
 
 /// A seed picks one of these as the most instructions in a warp's turn.
 const LONGEST_TURNS: [usize; 3] = [512, 32, 4096];
@@ -70,6 +70,9 @@ fn schedule(launch: &Launch, global: &mut Memory, options: &Options) -> Result<S
     let (mut stats, mut lull) = (Stats::default(), Lull::default());
     let mut livelock = Livelock::default();
     while !residents.is_empty() {
+        if options.stop.as_ref().is_some_and(Stop::is_requested) {
+            bail!(Stopped, "the launch was stopped");
+        }
         let choice = match options.timing {
             true => choose_by_time(launch, &mut residents),
             false => choose(&residents, &mut random, event_odds),

@@ -46,7 +46,7 @@ impl Step<'_, '_> {
             return Ok(Flow::Blocked(Wait::Wgmma));
         }
         self.follow_definitions(instruction);
-        if !matches!(instruction.op, Op::Compute(_) | Op::Branch { .. }) {
+        if !matches!(instruction.op, Op::Compute(_) | Op::Branch { .. } | Op::Bounds(_)) {
             let origin = Origin { warp: self.warp.id, pc: self.pc };
             self.bus.check().begin_step(origin, instruction, self.lanes, self.warp.live);
         }
@@ -62,6 +62,7 @@ impl Step<'_, '_> {
             Op::Trap => bail!(Trap, "the kernel executed `trap`"),
             Op::Sleep => return Ok(Flow::Yield),
             Op::Nothing => {}
+            Op::Bounds(index) => self.check_bounds(index)?,
             Op::Fence(Fence::Wgmma) => self.wgmma_fence(),
             Op::Fence(fence) => self.bus.check().fence(*fence, instruction.ordering),
             Op::Load(transfer) => self.load(transfer)?,
@@ -80,6 +81,7 @@ impl Step<'_, '_> {
             Op::ThreadCopy(copy) => return self.thread_copy(copy),
             Op::BulkCopy(copy) => self.issue_bulk_copy(copy)?,
             Op::TensorMap(edit) => self.edit_tensor_map(edit)?,
+            Op::AcquireTensorMap(map) => self.acquire_tensor_map(*map)?,
             Op::CancelCluster(cancel) => self.issue_cancellation(cancel)?,
             Op::BulkCommit => {
                 each_lane(self.lanes).for_each(|lane| self.warp.bulk_groups[lane] += 1)

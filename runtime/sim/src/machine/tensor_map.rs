@@ -3,9 +3,19 @@
 use super::step::Step;
 use crate::error::Result;
 use crate::numeric::{Type, each_lane};
-use crate::program::TensorMapEdit;
+use crate::program::{Address, TensorMapEdit};
 
 impl Step<'_, '_> {
+    pub fn acquire_tensor_map(&mut self, map: Address) -> Result<()> {
+        for lane in each_lane(self.lanes) {
+            if let Some((_, address)) = self.place(map, lane, 1)?.checked() {
+                self.act_as(lane);
+                self.bus.check().acquire_tensor_map(address);
+            }
+        }
+        Ok(())
+    }
+
     pub fn edit_tensor_map(&mut self, edit: &TensorMapEdit) -> Result<()> {
         match *edit {
             TensorMapEdit::Replace { map, field, value } => {

@@ -100,6 +100,14 @@ impl Step<'_, '_> {
         ))
     }
 
+    /// For a predicate or an address, whose effect on the outputs no value would show.
+    #[inline]
+    pub fn require_defined(&self, register: Reg) -> Result<()> {
+        let Some((_, cause)) = self.taint(register, self.lanes) else { return Ok(()) };
+        let user = self.party(self.pc, "is steered by it");
+        self.bus.checked(|check| check.use_undefined(&cause, user))
+    }
+
     /// Marks the outputs of an instruction that is about to run. Loads then add what they find.
     #[inline]
     pub fn follow_definitions(&mut self, instruction: &Instruction) {

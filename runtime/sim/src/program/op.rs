@@ -19,6 +19,8 @@ pub enum Op {
     Sleep,
     /// A hint.
     Nothing,
+    /// A comment, which takes no time and counts as no instruction.
+    Bounds(Box<BoundedIndex>),
     Fence(Fence),
     Load(Transfer),
     Store(Transfer),
@@ -38,6 +40,7 @@ pub enum Op {
     BulkCopy(Box<BulkCopy>),
     BulkCommit,
     TensorMap(Box<TensorMapEdit>),
+    AcquireTensorMap(Address),
     CancelCluster(CancelCluster),
     BulkWait {
         pending: u64,
@@ -53,6 +56,14 @@ pub enum Op {
     TensorWait {
         stores: bool,
     },
+}
+
+/// A choice among the `count` stages, or other units, of a buffer or an array of barriers.
+pub struct BoundedIndex {
+    pub name: Box<str>,
+    pub unit: Box<str>,
+    pub count: u32,
+    pub index: Reg,
 }
 
 /// Any instruction that is a function of one lane's registers.

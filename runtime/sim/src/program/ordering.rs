@@ -27,12 +27,13 @@ pub enum Scope {
 #[derive(Clone, Copy)]
 pub enum Fence {
     /// `fence` and `membar`.
-    Memory,
+    Memory {
+        only_shared: bool,
+    },
     AsyncProxy {
         shared: bool,
         global: bool,
     },
-    AcquireTensorMap,
     /// `bar.warp.sync`.
     Warp,
     Wgmma,

@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 
 /// The names that `.file` directives and `// tlx.` comments give to things.
 #[derive(Default)]
@@ -22,6 +22,30 @@ struct Array {
     len: u32,
 }
 
+/// A comment which says that, where it stands, the register `index` is below `count`.
+#[derive(Clone, Copy)]
+pub struct Bounds<'a> {
+    pub name: &'a str,
+    /// What `name` has `count` of, in the singular.
+    pub unit: &'a str,
+    pub count: u32,
+    pub index: &'a str,
+}
+
+impl<'a> Bounds<'a> {
+    pub const COMMENT: &'static str = "// tlx.bounds ";
+
+    pub fn parse(comment: &'a str) -> Result<Self> {
+        let fields = fields(comment.split_whitespace());
+        let field = |key| fields.get(key).copied();
+        let read = || {
+            let count = field("count")?.parse().ok()?;
+            Some(Self { name: field("name")?, unit: field("unit")?, count, index: field("index")? })
+        };
+        read().ok_or_else(|| malformed("tlx.bounds"))
+    }
+}
+
 impl Annotations {
     /// Takes note of one line of PTX. Unknown `tlx.` comments and keys are for other tools.
     pub fn read(&mut self, line: &str) -> Result<()> {
@@ -33,9 +57,7 @@ impl Annotations {
                 Ok(())
             }
             (Some("//"), Some(kind)) if kind.starts_with("tlx.") => {
-                let fields = words.filter_map(|word| word.split_once('=')).collect();
-                self.comment(kind, &fields)
-                    .ok_or_else(|| error!(Parse, "this `{kind}` comment lacks a valid field"))
+                self.comment(kind, &fields(words)).ok_or_else(|| malformed(kind))
             }
             _ => Ok(()),
         }
@@ -100,6 +122,14 @@ impl Annotations {
     pub fn tensor(&self, column: u32) -> Option<String> {
         names_at(&self.tensor, column)
     }
+}
+
+fn fields<'a>(words: impl Iterator<Item = &'a str>) -> HashMap<&'a str, &'a str> {
+    words.filter_map(|word| word.split_once('=')).collect()
+}
+
+fn malformed(kind: &str) -> Error {
+    error!(Parse, "this `{kind}` comment lacks a valid field")
 }
 
 fn names_at(arrays: &[Array], offset: u32) -> Option<String> {

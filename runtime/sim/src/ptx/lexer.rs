@@ -1,7 +1,7 @@
-use super::Source;
+use super::{Bounds, Source};
 use crate::error::{Result, error};
 
-/// A word, a number, a string with its quotes, or one punctuation mark.
+/// A word, a number, a string with its quotes, one punctuation mark, or a `tlx.bounds` comment.
 #[derive(Clone, Copy)]
 pub struct Token<'a> {
     pub text: &'a str,
@@ -16,7 +16,9 @@ pub fn tokenize(source: &Source) -> Result<Vec<Token<'_>>> {
         let unclosed = |what| source.blame(line, error!(Parse, "this {what} is never closed"));
         let (len, is_token) = match first {
             _ if first.is_whitespace() => (first.len_utf8(), false),
-            '/' if rest.starts_with("//") => (rest.find('\n').unwrap_or(rest.len()), false),
+            '/' if rest.starts_with("//") => {
+                (rest.find('\n').unwrap_or(rest.len()), rest.starts_with(Bounds::COMMENT))
+            }
             '/' if rest.starts_with("/*") => {
                 (rest[2..].find("*/").ok_or_else(|| unclosed("comment"))? + 4, false)
             }

@@ -7,7 +7,7 @@ mod source;
 
 use std::collections::HashMap;
 
-pub use annotations::Annotations;
+pub use annotations::{Annotations, Bounds};
 pub use parser::parse;
 pub use source::Source;
 
@@ -66,6 +66,8 @@ pub struct Statement<'a> {
     /// The opcode with its modifiers.
     pub mnemonic: &'a str,
     pub operands: Vec<Operand<'a>>,
+    /// If it is that comment and no instruction. Its one operand is then the index.
+    pub bounds: Option<Bounds<'a>>,
 }
 
 #[derive(Debug)]

@@ -1,5 +1,5 @@
 use super::lexer::{Token, tokenize};
-use super::{Entry, File, Operand, Scope, Source, Statement, Variable};
+use super::{Bounds, Entry, File, Operand, Scope, Source, Statement, Variable};
 use crate::error::{Result, bail, ensure, error};
 use crate::numeric::Type;
 
@@ -83,6 +83,9 @@ impl<'a> Parser<'a> {
                 ".reg" => self.registers(&mut entry.scopes[scope])?,
                 space @ (".shared" | ".local") => entry.variables.push(self.variable(space)?),
                 other if other.starts_with('.') => bail!(Parse, "unknown directive `{other}`"),
+                comment if comment.starts_with(Bounds::COMMENT) => {
+                    entry.statements.push(self.bounds(comment, scope)?);
+                }
                 label if self.eat(":") => {
                     let scope = &mut entry.scopes[scope];
                     if self.eat(".branchtargets") {
@@ -155,7 +158,13 @@ impl<'a> Parser<'a> {
         };
         let operands = if self.peek() == ";" { Vec::new() } else { self.list(Self::operand)? };
         self.expect(";")?;
-        Ok(Statement { line, scope, guard, mnemonic, operands })
+        Ok(Statement { line, scope, guard, mnemonic, operands, bounds: None })
+    }
+
+    fn bounds(&self, comment: &'a str, scope: usize) -> Result<Statement<'a>> {
+        let (line, bounds) = (self.line(), Bounds::parse(comment)?);
+        let operands = vec![Operand::Name(bounds.index)];
+        Ok(Statement { line, scope, guard: None, mnemonic: "", operands, bounds: Some(bounds) })
     }
 
     fn operand(&mut self) -> Result<Operand<'a>> {

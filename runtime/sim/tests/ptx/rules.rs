@@ -87,6 +87,53 @@ fn races_are_per_thread_and_per_byte() {
 }
 
 #[test]
+fn lanes_that_store_to_one_place_store_one_value() {
+    let half =
+        "shr.u32 %r0, %t, 1; mad.lo.u32 %r1, %r0, 16, %smem; mad.wide.u32 %d0, %r0, 16, %out;";
+    for store in ["st.shared.b32 [%r1]", "st.global.b32 [%d0]", "st.b8 [%d0]"] {
+        Test::new(32, format!("{half} {store}, %r0;")).needs_only("], %r0", "], %t", Rule::Race);
+    }
+    let rows = "stmatrix.sync.aligned.m8n8.x1.shared.b16 [%r1], {%r2};";
+    Test::new(32, format!("{half} shr.u32 %r2, %t, 3; {rows}")).needs_only(
+        "%t, 3",
+        "%t, 2",
+        Rule::Race,
+    );
+    Test::new(32, format!("{half} st.relaxed.gpu.global.b32 [%d0], %t;")).gives([]);
+}
+
+#[test]
+fn an_index_stays_within_the_bounds_of_its_comment() {
+    let code = "and.b32 %r0, %t, 3; setp.eq.u32 %p0, %r0, 3; @%p0 bra end;
+        // tlx.bounds name=keys unit=stage count=3 index=%r0
+        end:";
+    Test::new(32, code)
+        .needs_only("count=3", "count=2", Rule::Bounds)
+        .needs_only("@%p0 bra end;", "", Rule::Bounds)
+        .needs_only("and.b32", "sub.s32", Rule::Bounds);
+    Test::new(32, code.replace(" index=%r0", "")).fails(ErrorKind::Parse, "lacks a valid field");
+}
+
+#[test]
+fn a_restricted_fence_releases_only_shared_memory() {
+    for limit in ["release.sync_restrict::shared::cta", "mbarrier_init.release"] {
+        let code = format!(
+            "mad.lo.u32 %r0, %t, 4, %smem; st.shared.b32 [%r0], 1;
+            mad.wide.u32 %d0, %ctaid.x, 128, %mine; st.global.b32 [%d0], 1;
+            fence.{limit}.cluster;
+            barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;
+            xor.b32 %r1, %ctaid.x, 1; mapa.shared::cluster.u32 %r0, %r0, %r1;
+            mad.wide.u32 %d0, %r1, 128, %mine; ld.shared::cluster.b32 %r2, [%r0]; {CLUSTER}"
+        );
+        Test::pair(code).needs_only(
+            "shared::cluster.b32 %r2, [%r0]",
+            "global.b32 %r2, [%d0]",
+            Rule::Scope,
+        );
+    }
+}
+
+#[test]
 fn an_elected_lane_speaks_only_for_lanes_that_it_has_met() {
     let code = two_warps(
         "mad.lo.u32 %r0, %t, 4, %smem; st.shared.b32 [%r0], 1; bar.warp.sync -1;
@@ -188,7 +235,11 @@ fn a_tensor_map_that_the_kernel_wrote_is_acquired() {
     );
     let mut test = Test::new(1, code);
     test.tensor(0, &[1; 8], &[8], &[8], Swizzle::None);
-    test.needs_only(acquire, "", Rule::TensorMapFence);
+    test.needs_only(acquire, "", Rule::TensorMapFence).needs_only(
+        "256], 128",
+        "384], 128",
+        Rule::TensorMapFence,
+    );
 }
 
 #[test]
@@ -296,6 +347,38 @@ fn an_undefined_value_counts_only_if_it_reaches_an_output() {
     test.needs_only("%r1, 15", "%r1, 16", Rule::Uninitialised)
         .needs_only("%r1, %r2, %p0", "%r2, %r1, %p0", Rule::Uninitialised)
         .needs_only("%r9, 0", "%r9, 1", Rule::Uninitialised);
+}
+
+#[test]
+fn an_undefined_value_steers_nothing() {
+    let (written, read) = ("st.shared.b32 [%smem], 0;", "ld.shared.b32 %r0, [%smem];");
+    for steered in [
+        "setp.ne.u32 %p0, %r0, 0; @%p0 bra end; st.b32 [%out], 1; end:",
+        "setp.eq.u32 %p0, %r0, 0; @%p0 st.b32 [%out], 1;",
+        "and.b32 %r0, %r0, 1; mad.wide.u32 %d0, %r0, 4, %out; st.b32 [%d0], 1;",
+    ] {
+        Test::new(1, [written, read, steered].concat()).needs_only(
+            written,
+            "",
+            Rule::Uninitialised,
+        );
+    }
+}
+
+#[test]
+fn an_undefined_value_is_followed_into_another_cta() {
+    let code = format!(
+        "{INIT_BARRIER} @%first st.shared.b32 [%smem+4], 1; fence.proxy.async; {CLUSTER}
+        xor.b32 %r0, %ctaid.x, 1; mapa.shared::cluster.u32 %r1, %smem, %r0;
+        mapa.shared::cluster.u32 %r2, %bar, %r0;
+        @%first mbarrier.arrive.expect_tx.shared.b64 _, [%bar], 16;
+        @%first cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes
+            [%r1+16], [%smem], 16, [%r2];
+        {} ld.shared.b32 %r3, [%smem+20]; mad.wide.u32 %d0, %r0, 128, %mine; st.b32 [%d0], %r3;
+        {CLUSTER}",
+        wait(0)
+    );
+    Test::pair(code).needs_only("[%smem+20]", "[%smem+24]", Rule::Uninitialised);
 }
 
 #[test]

@@ -100,7 +100,9 @@ impl Cost {
             {
                 wait(1, "loads")
             }
-            Op::Fence(_) if mnemonic.starts_with("fence") || mnemonic.starts_with("membar") => {
+            Op::Fence(_) | Op::AcquireTensorMap(_)
+                if mnemonic.starts_with("fence") || mnemonic.starts_with("membar") =>
+            {
                 Self::InOrder { stall: SHARED_LATENCY, awaits: None }
             }
             _ => Self::InOrder { stall: 1, awaits: None },

@@ -8,6 +8,7 @@
 //! // tlx.bank_conflict task=1 buffer=sums at=1:80:9 ways=4 instructions=16
 //! // tlx.in task=0
 //! .loc 2 31 9 // tlx.called_from 1:74:21
+//! // tlx.bounds name=k.empty unit=barrier count=2 index=%r7
 //! // tlx.does barrier_wait k.empty
 //! ```
 //!
@@ -173,7 +174,7 @@ fn printable(text: &str) -> String {
     text.replace(|c: char| !c.is_ascii() || c.is_ascii_control(), "?")
 }
 
-fn word(name: &str) -> String {
+pub(crate) fn word(name: &str) -> String {
     printable(&name.replace(char::is_whitespace, "_"))
 }
 

@@ -66,7 +66,7 @@ impl<'c> Lowering<'_, 'c> {
         });
     }
 
-    /// An index outside the view counts as its last.
+    /// An index outside the view, which the simulator reports, counts as its last.
     fn indexed_addresses(&self, view: View, indices: Value, axis: usize) -> Vec<V<'c>> {
         let (e, layout) = (self.e, self.program.layout(indices));
         let memory = SharedLayout::of(&self.kernel.buffers[view.buffer]);

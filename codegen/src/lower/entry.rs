@@ -84,6 +84,7 @@ pub(crate) fn lower_kernel<'c>(
         in_branch: false,
         marks: Default::default(),
         ledger: Ledger::new(kernel),
+        ceilings: super::ceilings::Ceilings::of(kernel),
         debts: Debts::ALL,
         log: (!entries.is_empty()).then(|| Log { words: words(), entries, turn: e.variable(zero) }),
         watchdog: debug.then(|| e.offset_bytes(words(), waits)),

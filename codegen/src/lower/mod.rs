@@ -2,6 +2,8 @@
 
 mod arithmetic;
 mod barriers;
+mod bounds;
+mod ceilings;
 mod cluster;
 mod control;
 mod copies;
@@ -65,6 +67,7 @@ pub(crate) struct Lowering<'a, 'c> {
     in_branch: bool,
     marks: RefCell<Marks>,
     ledger: Ledger,
+    ceilings: ceilings::Ceilings<'a>,
     /// Before the current operation.
     pub debts: Debts,
     log: Option<log::Log<'c>>,
@@ -177,6 +180,7 @@ impl<'a, 'c> Lowering<'a, 'c> {
         for inst in insts {
             self.at(inst.site);
             self.name_storage(&inst.op);
+            self.state_bounds(&inst.op);
             self.debts = self.ledger.before(inst);
             if self.debts.waits && uses_tensor_memory(self.kernel, &inst.op) {
                 self.target.after_wait(self);

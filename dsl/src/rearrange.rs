@@ -144,7 +144,8 @@ pub fn concat<T: Element>(tiles: &[Tile<T>], axis: usize) -> Tile<T> {
 /// Reads `view` with `indices` in place of the coordinates along `axis`. TLX's `local_gather`; one
 /// `ld.shared` for each element.
 ///
-/// The other extents of `indices` are the view's. An index outside the view counts as its last.
+/// The other extents of `indices` are the view's. An index outside the view is a fault, which the
+/// simulator reports. A GPU stays within the view, and takes its last element.
 ///
 /// ```
 /// # use tlx::*;

@@ -41,7 +41,8 @@ impl Checker {
     /// Simulates the program of `seed`. An error says what went wrong, and shows the program.
     pub fn check(&self, seed: u64) -> Result<(), String> {
         with_program(seed, |program| {
-            let mut options = SimulatorOptions::default();
+            // A gather's indices are random, and what lies outside its view must read as the last.
+            let mut options = SimulatorOptions::default().allow(tlx_runtime::Rule::Bounds);
             options.seed = seed;
             let device = Device::simulator_with(program.arch, options);
             compare::compare(program, self.compile(seed, program, ASSEMBLED_EVERY)?, &device)

@@ -130,9 +130,9 @@ fn indexed(case: &Case) {
     local_scatter(view, tile, (arange(64).expand_dims(0) + case.load(&turns)) % 64, 1);
     let turned =
         Array::from_fn(&[16, 64], |at| xs.at(&[at[0], (at[1] + 64 - turns.at(&at) as usize) % 64]));
-    let rows = case.whole::<i32>(&[48, 8], -1..=16);
+    let rows = case.whole::<i32>(&[48, 8], 0..=15);
     let part = local_trans(view).slice([8, 0], [48, 16]);
-    let picked = |at: Shape| turned.at(&[(rows.at(&at) as usize).min(15), 8 + at[0]]);
+    let picked = |at: Shape| turned.at(&[rows.at(&at) as usize, 8 + at[0]]);
     case.expect(local_gather(part, case.load(&rows), 1), Array::from_fn(&[48, 8], picked));
     case.expect(local_load(view), turned);
 }

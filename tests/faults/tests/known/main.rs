@@ -5,6 +5,7 @@
 
 mod barriers;
 mod clusters;
+mod indices;
 mod memory;
 
 use tlx::{Error, Kernel};

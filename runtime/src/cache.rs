@@ -1,12 +1,20 @@
 //! What a device keeps of the kernels that it has loaded.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use tlx_abi::Bundle;
 
 use crate::Result;
 use crate::kernel::Build;
 
-pub(crate) struct KernelCache<T>(Mutex<BTreeMap<u64, Arc<T>>>);
+/// By the address of each bundle, which no other can take while the entry refers to it.
+pub(crate) struct KernelCache<T>(Mutex<BTreeMap<usize, Entry<T>>>);
+
+struct Entry<T> {
+    bundle: Weak<Bundle>,
+    loaded: Arc<T>,
+}
 
 impl<T> Default for KernelCache<T> {
     fn default() -> Self {
@@ -15,12 +23,15 @@ impl<T> Default for KernelCache<T> {
 }
 
 impl<T> KernelCache<T> {
-    /// Runs `load` until it has succeeded once for `build`.
+    /// Runs `load` until it has succeeded once for `build`. Each load forgets the dropped kernels.
     pub fn get_or_load(&self, build: &Build, load: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
-        let mut loaded = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(found) = loaded.get(&build.id) {
-            return Ok(found.clone());
+        let mut entries = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = Arc::as_ptr(&build.bundle).addr();
+        if let Some(entry) = entries.get(&key) {
+            return Ok(entry.loaded.clone());
         }
-        Ok(loaded.entry(build.id).or_insert(Arc::new(load()?)).clone())
+        entries.retain(|_, entry| entry.bundle.strong_count() > 0);
+        let entry = Entry { bundle: Arc::downgrade(&build.bundle), loaded: Arc::new(load()?) };
+        Ok(entries.entry(key).or_insert(entry).loaded.clone())
     }
 }

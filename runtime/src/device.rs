@@ -1,8 +1,8 @@
 //! One interface over a GPU and the simulator.
 
 use std::ffi::c_void;
+use std::fmt;
 use std::sync::Arc;
-use std::{fmt, ptr};
 
 use tlx_abi::Arch;
 
@@ -34,9 +34,7 @@ impl Device {
     ///
     /// Fails with [`Error::NoGpu`](crate::Error::NoGpu) where there is no driver or no such GPU.
     pub fn cuda(ordinal: usize) -> Result<Self> {
-        let gpu = Gpu::get(ordinal)?;
-        // SAFETY: null is the default stream, which always exists.
-        Ok(Self(Backend::Cuda(unsafe { Stream::new(gpu, ptr::null_mut()) })))
+        Ok(Self(Backend::Cuda(Stream::default_of(Gpu::get(ordinal)?))))
     }
 
     /// A new simulated card.
@@ -46,18 +44,31 @@ impl Device {
 
     /// A new simulated card, with a schedule and size of the caller's choice.
     pub fn simulator_with(arch: Arch, options: SimulatorOptions) -> Self {
-        Self(Backend::Simulator(Arc::new(Simulator::new(arch, options))))
+        Self(Backend::Simulator(Arc::new(Simulator::new(arch, options, None))))
+    }
+
+    /// The same, with launches that end in [`Error::Interrupted`](crate::Error::Interrupted) once
+    /// `is_interrupted` returns true. The launching thread calls it about every 20 ms.
+    pub fn interruptible_simulator(
+        arch: Arch,
+        options: SimulatorOptions,
+        is_interrupted: fn() -> bool,
+    ) -> Self {
+        Self(Backend::Simulator(Arc::new(Simulator::new(arch, options, Some(is_interrupted)))))
     }
 
     /// The same GPU, working on the caller's `CUstream`. A simulator has no streams, and returns
     /// itself.
     ///
+    /// Work is refused on a stream that is not of this GPU's primary context, such as a green
+    /// context's, and on `CU_STREAM_PER_THREAD`. Null is the default stream of the thread's current
+    /// context, so it is refused while that is another context of this GPU.
+    ///
     /// # Safety
     ///
-    /// `stream` must be null or belong to this GPU's primary context, and must outlive the result,
-    /// its clones and its buffers. It must not be `CU_STREAM_PER_THREAD`, which is another stream on
-    /// each thread. A buffer is filled, read and freed on the stream that allocated
-    /// it, so the caller must order any use of it on another stream.
+    /// `stream` must be null, or a stream that outlives the result, its clones and its buffers. A
+    /// buffer is filled, read and freed on the stream that allocated it, so the caller must order any
+    /// use of it on another stream.
     pub unsafe fn on_stream(&self, stream: *mut c_void) -> Self {
         match self.0 {
             // SAFETY: the caller vouches for the stream.

@@ -50,6 +50,15 @@ pub enum Error {
     /// The simulator could not run a kernel, or found a fault in it.
     #[error(transparent)]
     Simulation(#[from] tlx_sim::Error),
+    /// The caller's own function ended a simulation; see [`Device::interruptible_simulator`](crate::Device::interruptible_simulator).
+    #[error("the simulation was interrupted")]
+    Interrupted,
+    /// The process is a fork, made while another thread was using the device.
+    #[error(
+        "this process was forked while another thread was using the device; make a new simulator \
+         here, or start the process without a fork"
+    )]
+    Forked,
     /// A debug build trapped, because these waits lasted too long.
     #[error("a kernel trapped, because it waited too long:{}", lines(.0))]
     Timeout(Vec<StalledWait>),

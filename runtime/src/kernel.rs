@@ -2,8 +2,7 @@
 
 use std::borrow::Cow;
 use std::path::Path;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::{env, fmt, fs, io};
 
 use tlx_abi::{Arch, Bundle};
@@ -18,7 +17,7 @@ const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 /// A kernel, built for one or more architectures.
 ///
 /// Each device loads it once, at its first launch there. A GPU keeps that code until the process
-/// ends.
+/// ends, since a captured graph may hold it, and uses it again for every equal kernel.
 pub struct Kernel {
     embedded: &'static [&'static [u8]],
     builds: OnceLock<Vec<Build>>,
@@ -38,7 +37,7 @@ impl Kernel {
 
     /// The kernel's bundles. There is at least one.
     pub fn bundles(&self) -> Result<impl Iterator<Item = &Bundle>> {
-        Ok(self.builds()?.iter().map(|build| &build.bundle))
+        Ok(self.builds()?.iter().map(|build| &*build.bundle))
     }
 
     /// The bundle that a device of `arch` runs: its own, or else its family's.
@@ -143,10 +142,9 @@ fn check_grid(bundle: &Bundle, grid: [u32; 3]) -> Result<()> {
     Err(Error::argument(&bundle.name, "grid", reason))
 }
 
-/// A bundle, with the key under which devices keep its loaded form.
+/// A bundle, whose loaded form devices keep while it lives.
 pub(crate) struct Build {
-    pub id: u64,
-    pub bundle: Bundle,
+    pub bundle: Arc<Bundle>,
 }
 
 /// What a device should load.
@@ -157,18 +155,19 @@ pub(crate) struct Code<'a> {
 
 impl Build {
     fn new(bundle: Bundle) -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), bundle }
+        Self { bundle: bundle.into() }
     }
 
     /// The bundle's own code, unless `TLX_PTX_OVERRIDE` has a file for it.
     pub fn code(&self) -> Result<Code<'_>> {
-        let Bundle { name, arch, ptx, cubin, .. } = &self.bundle;
+        let Bundle { name, arch, ptx, cubin, .. } = &*self.bundle;
         if let Some(folder) = env::var_os("TLX_PTX_OVERRIDE").filter(|folder| !folder.is_empty()) {
-            let path = Path::new(&folder).join(arch.name()).join(format!("{name}.ptx"));
+            let folder = Path::new(&folder);
+            let path = folder.join(arch.name()).join(format!("{name}.ptx"));
             match fs::read_to_string(&path) {
                 Ok(ptx) => return Ok(Code { ptx: ptx.into(), cubin: None }),
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                // A misspelt folder would otherwise run the built code in silence.
+                Err(error) if error.kind() == io::ErrorKind::NotFound && folder.is_dir() => {}
                 Err(error) => {
                     let reason = format!("TLX_PTX_OVERRIDE names {}: {error}", path.display());
                     return Err(Error::load(name, reason));

@@ -24,7 +24,9 @@ mod cuda;
 mod device;
 mod element;
 mod error;
+mod interrupt;
 mod kernel;
+mod lock;
 mod log;
 mod narrow;
 mod schedules;
@@ -52,5 +54,6 @@ pub use tlx_abi::timeline::Timeline;
 pub use tlx_abi::{self as abi, Arch, Bundle, Dtype};
 pub use tlx_sim::{
     Error as SimulationError, ErrorKind as SimulationErrorKind, Options as SimulatorOptions, Rule,
+    Stop,
 };
 pub use tuning::{Candidate, Tuning, tune};

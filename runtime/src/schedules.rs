@@ -33,8 +33,9 @@ impl Device {
     ///
     /// # Panics
     ///
-    /// If `TLX_SEED` is set to anything but a number.
+    /// If `count` is 0, which would test nothing, or `TLX_SEED` is set to anything but a number.
     pub fn schedules(arch: Arch, count: u64) -> Schedules {
+        assert!(count > 0, "a test needs at least one schedule");
         let replay = env::var("TLX_SEED").ok().filter(|text| !text.is_empty()).map(|text| {
             text.parse::<u32>()
                 .unwrap_or_else(|_| panic!("TLX_SEED must be a number, not `{text}`"))

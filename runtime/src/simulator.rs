@@ -2,7 +2,7 @@
 
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard};
 
 use tlx_abi::Arch;
 use tlx_sim::{ErrorKind, Memory, Module, Options, encode_tensor_map};
@@ -11,8 +11,9 @@ use crate::alarm::Alarms;
 use crate::arguments::Value;
 use crate::cache::KernelCache;
 use crate::kernel::Build;
+use crate::lock::ForkSafeMutex;
 use crate::log::Legend;
-use crate::{Error, Result, Tensor, Timeline};
+use crate::{Error, Result, Tensor, Timeline, interrupt};
 
 /// One simulated card. Launches and copies take turns, as on one stream.
 pub(crate) struct Simulator {
@@ -20,20 +21,22 @@ pub(crate) struct Simulator {
     pub arch: Arch,
     pub options: Options,
     pub alarms: Alarms,
-    memory: Mutex<Memory>,
+    is_interrupted: Option<fn() -> bool>,
+    memory: ForkSafeMutex<Memory>,
+    /// Used only while `memory` is held, so that no fork finds it locked.
     modules: KernelCache<Module>,
 }
 
 impl Simulator {
-    pub fn new(arch: Arch, options: Options) -> Self {
+    pub fn new(arch: Arch, options: Options, is_interrupted: Option<fn() -> bool>) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        let (alarms, memory, modules) = Default::default();
-        Self { id, arch, options, alarms, memory, modules }
+        let (memory, modules) = (ForkSafeMutex::new(Memory::new()), KernelCache::default());
+        Self { id, arch, options, alarms: Alarms::default(), is_interrupted, memory, modules }
     }
 
-    fn memory(&self) -> MutexGuard<'_, Memory> {
-        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    fn memory(&self) -> Result<MutexGuard<'_, Memory>> {
+        self.memory.lock()
     }
 
     /// Runs `access` on the card's memory, with `tensor` in it.
@@ -42,7 +45,7 @@ impl Simulator {
         tensor: &Tensor,
         access: impl FnOnce(&mut Memory) -> Result<(), tlx_sim::Error>,
     ) -> Result<()> {
-        let mut scope = LaunchMemory { memory: self.memory(), temporaries: Vec::new() };
+        let mut scope = LaunchMemory { memory: self.memory()?, temporaries: Vec::new() };
         if tensor.is_host_memory() {
             scope.map(tensor);
         }
@@ -55,23 +58,28 @@ impl Simulator {
         build: &Build,
         grid: [u32; 3],
         values: &[Value],
-        tensors: impl Iterator<Item = &'a Tensor<'a>>,
+        tensors: impl Send + Iterator<Item = &'a Tensor<'a>>,
         is_timed: bool,
     ) -> Result<Option<Timeline>> {
-        let module = self.modules.get_or_load(build, || Ok(Module::parse(&build.code()?.ptx)?))?;
         let bundle = &build.bundle;
-        let mut scope = LaunchMemory { memory: self.memory(), temporaries: Vec::new() };
-        tensors.filter(|tensor| tensor.is_host_memory()).for_each(|tensor| scope.map(tensor));
         let legend = Legend::of(bundle);
         let mut words = vec![0u32; legend.words()];
-        let watchdog = scope.alloc(size_of_val(&*words))?;
-        let params: Vec<_> = values.iter().map(|value| encode(value, watchdog)).collect();
-        let params: Vec<_> = params.iter().map(Vec::as_slice).collect();
-        let memory = &mut scope.memory;
-        let mut options = self.options.clone();
-        options.timing |= is_timed;
-        let outcome = module.launch(&bundle.name, grid, bundle.launch, &params, memory, &options);
-        memory.read(watchdog, bytemuck::cast_slice_mut(&mut words))?;
+        let outcome = interrupt::watch(self.is_interrupted, |stop| {
+            let mut scope = LaunchMemory { memory: self.memory()?, temporaries: Vec::new() };
+            let module =
+                self.modules.get_or_load(build, || Ok(Module::parse(&build.code()?.ptx)?))?;
+            tensors.filter(|tensor| tensor.is_host_memory()).for_each(|tensor| scope.map(tensor));
+            let watchdog = scope.alloc(size_of_val(&*words))?;
+            let params: Vec<_> = values.iter().map(|value| encode(value, watchdog)).collect();
+            let params: Vec<_> = params.iter().map(Vec::as_slice).collect();
+            let memory = &mut scope.memory;
+            let mut options = self.options.clone();
+            (options.timing, options.stop) = (options.timing || is_timed, stop.or(options.stop));
+            let outcome =
+                module.launch(&bundle.name, grid, bundle.launch, &params, memory, &options);
+            memory.read(watchdog, bytemuck::cast_slice_mut(&mut words))?;
+            Ok(outcome)
+        })?;
         legend.print(|at| words[at]);
         match outcome {
             Ok(stats) => Ok(stats.timeline),
@@ -134,7 +142,7 @@ pub(crate) struct Allocation {
 
 impl Allocation {
     pub fn zeroed(simulator: &Arc<Simulator>, bytes: usize) -> Result<Self> {
-        let address = simulator.memory().alloc(bytes)?;
+        let address = simulator.memory()?.alloc(bytes)?;
         Ok(Self { simulator: simulator.clone(), address })
     }
 
@@ -143,16 +151,18 @@ impl Allocation {
     }
 
     pub fn write(&self, source: &[u8]) -> Result<()> {
-        Ok(self.simulator.memory().write(self.address, source)?)
+        Ok(self.simulator.memory()?.write(self.address, source)?)
     }
 
     pub fn read(&self, target: &mut [u8]) -> Result<()> {
-        Ok(self.simulator.memory().read(self.address, target)?)
+        Ok(self.simulator.memory()?.read(self.address, target)?)
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        self.simulator.memory().free(self.address).expect("an allocation is freed once");
+        if let Ok(mut memory) = self.simulator.memory() {
+            memory.free(self.address).expect("an allocation is freed once");
+        }
     }
 }

@@ -5,13 +5,13 @@ mod common;
 use std::ffi::{CStr, c_char};
 use std::process::Command;
 use std::sync::OnceLock;
-use std::{env, ptr};
+use std::{env, ptr, thread};
 
 use common::message;
 use libloading::Library;
 use tlx_runtime::abi::log::{Entry, Kind};
 use tlx_runtime::abi::{Param, ParamKind, tuning};
-use tlx_runtime::{Arch, Buffer, Device, Dtype, Error, Kernel};
+use tlx_runtime::{Arch, Buffer, Bundle, Device, Dtype, Error, Kernel};
 use tlx_runtime::{Candidate, capture_timelines, tune};
 
 /// Once the mock is in the process under the driver's name, the loader looks no further.
@@ -50,6 +50,12 @@ fn calls() -> Vec<String> {
     call("mockTakeLog", &raw mut text);
     // SAFETY: the mock has leaked a C string.
     unsafe { CStr::from_ptr(text) }.to_str().unwrap().lines().map(String::from).collect()
+}
+
+/// A bundle that no other test loads. Equal ones would share their code on a GPU.
+fn own(mut bundle: Bundle) -> Bundle {
+    bundle.ptx += &format!("// {}\n", thread::current().name().unwrap());
+    bundle
 }
 
 fn launch_axpy(kernel: &Kernel, device: &Device, x: &Buffer<f32>) -> Result<(), Error> {
@@ -126,7 +132,7 @@ fn buffers_are_zeroed_copied_and_freed_on_their_stream() {
 #[test]
 fn a_kernel_is_loaded_once_and_launched_without_waiting() {
     let device = gpu(0).unwrap();
-    let kernel = Kernel::from(common::axpy(Arch::Sm90a));
+    let kernel = Kernel::from(own(common::axpy(Arch::Sm90a)));
     let y = Buffer::zeros(&device, 7).unwrap();
     let launch = |stream| {
         let y = y.flat().address();
@@ -167,10 +173,10 @@ fn bad_ptx_is_refused_with_the_drivers_log() {
 #[test]
 fn tensor_maps_go_innermost_first_and_small_ones_lose_a_bit() {
     let device = gpu(0).unwrap();
-    let [small, large] = [20 * 40, 1024 * 64].map(|n| Buffer::<f32>::zeros(&device, n).unwrap());
+    let [small, large] = [20 * 40, 1025 * 64].map(|n| Buffer::<f32>::zeros(&device, n).unwrap());
     let from = small.view(&[20, 40]).unwrap().slice(1, 4..37).unwrap();
-    let to = large.view(&[1024, 64]).unwrap();
-    let kernel = Kernel::from(common::copy_tiles(Arch::Sm90a));
+    let to = large.view(&[1025, 64]).unwrap();
+    let kernel = Kernel::from(own(common::copy_tiles(Arch::Sm90a)));
     // SAFETY: the mock runs nothing.
     unsafe { kernel.launch(&device, [1; 3], &[("from", from.into()), ("to", to.into())]) }.unwrap();
     let (from, to) = (small.flat().address() + 16, to.address());
@@ -178,7 +184,7 @@ fn tensor_maps_go_innermost_first_and_small_ones_lose_a_bit() {
         calls()[2..],
         [
             "map type=7 [33, 20] strides=[160] box=[16, 8] swizzle=2",
-            "map type=7 [64, 1024] strides=[256] box=[16, 8] swizzle=2",
+            "map type=7 [64, 1025] strides=[256] box=[16, 8] swizzle=2",
             &format!(
                 "launch [1, 1, 1] [1, 1, 1] 520 stream=0 []: [{from:x}, dfffff] [{to:x}, ffffff]"
             ),
@@ -187,11 +193,83 @@ fn tensor_maps_go_innermost_first_and_small_ones_lose_a_bit() {
 }
 
 #[test]
+fn no_driver_is_trusted_with_that_bit_up_to_256_kib() {
+    if !common::in_child_process("no_driver_is_trusted_with_that_bit_up_to_256_kib", &[]) {
+        return;
+    }
+    call("mockSetVersion", 13_030);
+    let device = gpu(0).unwrap();
+    let buffer = Buffer::<f32>::zeros(&device, 1024 * 64).unwrap();
+    let mut bundle = common::copy_tiles(Arch::Sm90a);
+    let ParamKind::TensorMap(tile) = &mut bundle.params[1].kind else { panic!() };
+    (tile.ragged, tile.extents) = (true, vec![1, 1, 1, 8, 16]);
+    let from = buffer.view(&[1024, 64]).unwrap().slice(0, 0..20).unwrap();
+    let args = [("from", from.into()), ("to", buffer.view(&[1, 1, 1024, 64]).unwrap().into())];
+    // SAFETY: the mock runs nothing.
+    unsafe { Kernel::from(bundle).launch(&device, [1; 3], &args) }.unwrap();
+    assert_eq!(calls().last().unwrap().matches(", dfffff]").count(), 2);
+}
+
+#[test]
+fn equal_kernels_are_loaded_once() {
+    let device = gpu(0).unwrap();
+    let (y, mut bundle) = (Buffer::zeros(&device, 7).unwrap(), own(common::axpy(Arch::Sm90a)));
+    bundle.params.push(Param::new("watchdog", ParamKind::Watchdog));
+    let loads = |bundle: &Bundle| {
+        (0..3000).for_each(|_| launch_axpy(&bundle.clone().into(), &device, &y).unwrap());
+        let calls = calls();
+        ["load", "pin"].map(|verb| calls.iter().filter(|call| call.starts_with(verb)).count())
+    };
+    assert_eq!(loads(&bundle), [1, 1]);
+    bundle.launch.shared_bytes = 16;
+    assert_eq!(loads(&bundle), [1, 1]);
+}
+
+#[test]
+fn a_debug_kernel_can_first_be_launched_into_a_graph() {
+    let device = gpu(0).unwrap();
+    let (y, mut bundle) = (Buffer::zeros(&device, 7).unwrap(), own(common::axpy(Arch::Sm90a)));
+    bundle.params.push(Param::new("watchdog", ParamKind::Watchdog));
+    call("mockCapture", true);
+    launch_axpy(&bundle.into(), &device, &y).unwrap();
+    assert!(calls().iter().any(|call| call.starts_with("pin")));
+    let (global, mut mode) = (0, 0u32);
+    call("cuThreadExchangeStreamCaptureMode", &raw mut mode);
+    assert_eq!(mode, global);
+}
+
+#[test]
+fn a_stream_of_another_context_is_refused() {
+    let device = gpu(0).unwrap();
+    let (y, kernel) = (Buffer::zeros(&device, 7).unwrap(), own(common::axpy(Arch::Sm90a)).into());
+    // SAFETY: the mock takes any stream.
+    let on = |stream| unsafe { device.on_stream(ptr::without_provenance_mut(stream)) };
+    let is_refused = |stream, cause: &str| {
+        let device = on(stream);
+        let allocated = Buffer::<u8>::zeros(&device, 1).map(drop);
+        let launched = launch_axpy(&kernel, &device, &y);
+        let all = [allocated, launched, device.zero(y.flat()), device.synchronize()];
+        all.into_iter().all(|outcome| message(outcome).contains(cause))
+    };
+    let (other_gpus, green) = (2usize, 5usize);
+    assert!(is_refused(2, "CU_STREAM_PER_THREAD"));
+    assert!(is_refused(100 * (other_gpus - 1), "not of this GPU's primary context"));
+    assert!(is_refused(100 * (green - 1), "a green context"));
+    call("cuCtxPushCurrent_v2", other_gpus);
+    launch_axpy(&kernel, &on(0), &y).unwrap();
+    call("cuCtxPushCurrent_v2", green);
+    assert!(is_refused(0, "a green context") && is_refused(1, "a green context"));
+    // These do not depend on what is current.
+    launch_axpy(&kernel, &on(7), &y).unwrap();
+    launch_axpy(&kernel, &device, &y).unwrap();
+}
+
+#[test]
 fn the_threads_own_context_is_restored() {
     let device = gpu(0).unwrap();
     let other_gpus = 3usize;
     call("cuCtxPushCurrent_v2", other_gpus);
-    let kernel = Kernel::from(common::axpy(Arch::Sm90a));
+    let kernel = Kernel::from(own(common::axpy(Arch::Sm90a)));
     launch_axpy(&kernel, &device, &Buffer::zeros(&device, 7).unwrap()).unwrap();
     assert_eq!(calls()[0], "load ptx gpu=0");
     let mut current = 0usize;

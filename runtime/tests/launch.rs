@@ -173,3 +173,21 @@ mod gpu {
         assert_eq!(error.to_string() != no_driver, has_driver, "{error}");
     }
 }
+
+#[test]
+fn an_override_folder_must_exist() {
+    let folder = tempfile::tempdir().unwrap();
+    let variables = [("TLX_PTX_OVERRIDE", &*folder.path().join("misspelt"))];
+    if common::in_child_process("an_override_folder_must_exist", &variables) {
+        let device = Device::simulator(Arch::Sm90a);
+        let x = Buffer::<f32>::zeros(&device, 1).unwrap();
+        let (kernel, x) = (common::axpy(Arch::Sm90a).into(), x.flat().untyped());
+        assert!(message(launch_axpy(&kernel, &device, x, x, 1)).contains("misspelt"));
+    }
+}
+
+#[test]
+#[should_panic = "at least one schedule"]
+fn a_test_of_no_schedules_is_refused() {
+    Device::schedules(Arch::Sm90a, 0);
+}

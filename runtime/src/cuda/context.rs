@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::LazyLock;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use cudarc::driver::{DriverError, result};
 use tlx_abi::Arch;
 
-use super::function::Function;
+use super::function::Functions;
 use super::watchdog::Watchdogs;
 use crate::alarm::Alarms;
-use crate::cache::KernelCache;
+use crate::lock::ForkSafeMutex;
 use crate::{Error, Result};
 
 /// CUDA 12.0 brought tensor maps. cudarc would panic on an older driver's missing symbols.
@@ -30,8 +30,8 @@ pub(crate) struct Gpu {
     pub alarms: Alarms,
     pub(super) driver_version: i32,
     pub(super) has_memory_pools: bool,
-    pub(super) functions: KernelCache<Function>,
-    context: sys::CUcontext,
+    pub(super) functions: Functions,
+    pub(super) context: sys::CUcontext,
 }
 
 // SAFETY: the driver lets any thread use a context's handle, and the rest is plain or locked.
@@ -41,8 +41,9 @@ unsafe impl Sync for Gpu {}
 
 impl Gpu {
     pub fn get(ordinal: usize) -> Result<&'static Self> {
-        static OPENED: Mutex<BTreeMap<usize, &Gpu>> = Mutex::new(BTreeMap::new());
-        let mut opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
+        static OPENED: LazyLock<ForkSafeMutex<BTreeMap<usize, &Gpu>>> =
+            LazyLock::new(|| ForkSafeMutex::new(BTreeMap::new()));
+        let mut opened = OPENED.lock()?;
         if let Some(gpu) = opened.get(&ordinal) {
             return Ok(gpu);
         }
@@ -80,7 +81,7 @@ impl Gpu {
             alarms: Alarms::default(),
             driver_version,
             has_memory_pools: query(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0,
-            functions: KernelCache::default(),
+            functions: Functions::default(),
             // SAFETY: the driver has just given us `device`.
             context: unsafe { result::primary_ctx::retain(device) }.map_err(failed)?,
         })
@@ -168,11 +169,13 @@ impl Drop for Entered {
     }
 }
 
-/// A stream of a GPU's primary context. It is not ours to destroy.
+/// A stream of a GPU. It is not ours to destroy.
 #[derive(Clone, Copy)]
 pub(crate) struct Stream {
     pub gpu: &'static Gpu,
     pub(super) handle: sys::CUstream,
+    /// Whether the caller named it, and so has work of its own there.
+    pub(super) is_callers: bool,
 }
 
 // SAFETY: the driver lets any thread use a stream's handle.
@@ -181,16 +184,20 @@ unsafe impl Send for Stream {}
 unsafe impl Sync for Stream {}
 
 impl Stream {
+    pub fn default_of(gpu: &'static Gpu) -> Self {
+        Self { gpu, handle: ptr::null_mut(), is_callers: false }
+    }
+
     /// # Safety
     ///
-    /// `handle` must be null, for the default stream, or a stream of `gpu`'s primary context that
-    /// outlives every copy of the result.
+    /// `handle` must be null, for the default stream, or a stream that outlives every copy of the
+    /// result.
     pub unsafe fn new(gpu: &'static Gpu, handle: *mut c_void) -> Self {
-        Self { gpu, handle: handle.cast() }
+        Self { gpu, handle: handle.cast(), is_callers: true }
     }
 
     pub fn synchronize(self) -> Result<()> {
-        let _context = self.gpu.enter()?;
+        let _context = self.enter()?;
         // SAFETY: the stream is alive, as `new` demands.
         self.gpu
             .check("finish the stream's work", unsafe { result::stream::synchronize(self.handle) })

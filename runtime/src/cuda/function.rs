@@ -1,35 +1,69 @@
 //! Loading a kernel onto a GPU, and launching it.
 
+use std::borrow::Cow;
 use std::ffi::{CStr, CString, c_void};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::{mem, ptr};
 
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUjit_option as JitOption};
 use cudarc::driver::{DriverError, result};
 use tlx_abi::{Bundle, ParamKind};
 
+use super::capture::RelaxedCapture;
 use super::context::{describe, release};
 use super::watchdog::Watchdog;
 use super::{Gpu, Stream, tensor_map};
 use crate::arguments::Value;
+use crate::cache::KernelCache;
 use crate::kernel::{Build, Code};
 use crate::{Error, Result};
 
 /// An older driver refuses the cubins of ptxas 13, though that for CUDA 12.9 can compile their PTX.
 const CUBIN_DRIVER: i32 = 13_000;
 
+/// The kernels that one GPU has loaded. None is ever unloaded, so equal ones share their code.
+#[derive(Default)]
+pub(super) struct Functions {
+    by_build: KernelCache<Function>,
+    distinct: Mutex<Vec<(Source, Function)>>,
+}
+
+/// All that a [`Function`] is made from.
+#[derive(PartialEq)]
+struct Source {
+    bundle: Arc<Bundle>,
+    overriding_ptx: Option<String>,
+}
+
+impl Functions {
+    fn get_or_load(&self, gpu: &Gpu, build: &Build) -> Result<Arc<Function>> {
+        self.by_build.get_or_load(build, || {
+            let code = build.code()?;
+            let overriding_ptx = matches!(code.ptx, Cow::Owned(_)).then(|| code.ptx.to_string());
+            let source = Source { bundle: build.bundle.clone(), overriding_ptx };
+            let mut distinct = self.distinct.lock().unwrap_or_else(PoisonError::into_inner);
+            if let Some((_, function)) = distinct.iter().find(|(known, _)| *known == source) {
+                return Ok(function.clone());
+            }
+            let function = Function::load(gpu, &build.bundle, code)?;
+            distinct.push((source, function.clone()));
+            Ok(function)
+        })
+    }
+}
+
 /// A kernel that one GPU has loaded.
-pub(super) struct Function {
+#[derive(Clone)]
+struct Function {
     handle: sys::CUfunction,
     /// For a debug build, and a kernel that asserts or prints.
     watchdog: Option<Arc<Watchdog>>,
 }
 
 impl Function {
-    /// Loads `build` into the current context, which is `gpu`'s.
-    fn load(gpu: &Gpu, build: &Build) -> Result<Self> {
-        let bundle = &build.bundle;
-        let Code { ptx, cubin } = build.code()?;
+    /// Loads the code of `bundle` into the current context, which is `gpu`'s.
+    fn load(gpu: &Gpu, bundle: &Bundle, Code { ptx, cubin }: Code) -> Result<Self> {
+        let _relaxed = RelaxedCapture::begin();
         let mut module = load_module(gpu, &bundle.name, &ptx, cubin);
         if module.is_err() && cubin.is_some() && gpu.driver_version < CUBIN_DRIVER {
             module = load_module(gpu, &bundle.name, &ptx, None);
@@ -89,7 +123,7 @@ struct Parameters {
 }
 
 impl Parameters {
-    fn new(values: &[Value], gpu: &Gpu, function: &Function) -> Result<Self, DriverError> {
+    fn new(values: &[Value], function: &Function) -> Result<Self, DriverError> {
         let is_map = |value: &&Value| matches!(value, Value::TensorMap(_));
         let mut maps = Vec::with_capacity(values.iter().filter(is_map).count());
         let mut words = Vec::with_capacity(values.len());
@@ -101,7 +135,7 @@ impl Parameters {
                     function.watchdog.as_ref().map_or(0, |words| words.address).to_le_bytes()
                 }
                 Value::TensorMap(map) => {
-                    maps.push(tensor_map::encode(map, gpu.driver_version)?);
+                    maps.push(tensor_map::encode(map)?);
                     [0; 8]
                 }
             });
@@ -127,12 +161,11 @@ impl Stream {
     /// As for [`Kernel::launch`](crate::Kernel::launch).
     pub unsafe fn launch(self, build: &Build, grid: [u32; 3], values: &[Value]) -> Result<()> {
         let gpu = self.gpu;
-        let _context = gpu.enter()?;
-        let function = gpu.functions.get_or_load(build, || Function::load(gpu, build))?;
-        let mut storage =
-            gpu.check("encode a tensor map", Parameters::new(values, gpu, &function))?;
+        let _context = self.enter()?;
+        let function = gpu.functions.get_or_load(gpu, build)?;
+        let mut storage = gpu.check("encode a tensor map", Parameters::new(values, &function))?;
         let mut params = storage.pointers(values);
-        let Bundle { launch: shape, .. } = &build.bundle;
+        let Bundle { launch: shape, .. } = &*build.bundle;
         let mut cluster = cluster_attribute(shape.cluster);
         let config = sys::CUlaunchConfig {
             gridDimX: grid[0],

@@ -10,7 +10,7 @@ impl Stream {
     ///
     /// The bytes must be this GPU's, and stay allocated until the stream has passed the fill.
     pub unsafe fn zero(self, address: u64, bytes: usize) -> Result<()> {
-        let _context = self.gpu.enter()?;
+        let _context = self.enter()?;
         // SAFETY: the caller vouches for the bytes.
         let filled = unsafe { result::memset_d8_async(address, 0, bytes, self.handle) };
         self.gpu.check("zero a buffer", filled)
@@ -20,7 +20,7 @@ impl Stream {
     ///
     /// As many bytes as `target` has must be allocated on this GPU at `address`.
     pub unsafe fn read(self, address: u64, target: &mut [u8]) -> Result<()> {
-        let _context = self.gpu.enter()?;
+        let _context = self.enter()?;
         // SAFETY: the caller vouches for the source, and `target` stays borrowed until the stream
         // has drained.
         let copied = unsafe { result::memcpy_dtoh_async(target, address, self.handle) };
@@ -37,8 +37,8 @@ pub(crate) struct Allocation {
 
 impl Allocation {
     pub fn new(stream: Stream, bytes: usize, is_zeroed: bool) -> Result<Self> {
-        let Stream { gpu, handle } = stream;
-        let _context = gpu.enter()?;
+        let Stream { gpu, handle, .. } = stream;
+        let _context = stream.enter()?;
         // The driver refuses to allocate nothing.
         let size = bytes.max(1);
         // SAFETY: the stream is alive, and any bits are valid elements.
@@ -63,8 +63,8 @@ impl Allocation {
 
     pub fn write(&self, source: &[u8]) -> Result<()> {
         assert_eq!(source.len(), self.bytes);
-        let Stream { gpu, handle } = self.stream;
-        let _context = gpu.enter()?;
+        let Stream { gpu, handle, .. } = self.stream;
+        let _context = self.stream.enter()?;
         // SAFETY: the sizes agree, and `source` stays borrowed until the stream has drained.
         let copied = unsafe { result::memcpy_htod_async(self.address, source, handle) };
         gpu.check("copy to the GPU", copied)?;
@@ -78,7 +78,7 @@ impl Allocation {
     }
 
     fn free(&self) -> Result<()> {
-        let Stream { gpu, handle } = self.stream;
+        let Stream { gpu, handle, .. } = self.stream;
         let _context = gpu.enter()?;
         let freed = if gpu.has_memory_pools {
             // SAFETY: we own the memory, and the stream frees it after the kernels that use it.

@@ -27,7 +27,7 @@ impl Stream {
     /// How long the GPU takes over what `work` enqueues. It waits for the end of that.
     pub fn microseconds(self, work: impl FnOnce() -> Result<()>) -> Result<f64> {
         let (gpu, action) = (self.gpu, "time a kernel");
-        let _context = gpu.enter()?;
+        let _context = self.enter()?;
         let start = gpu.check(action, Event::after(self))?;
         work()?;
         let end = gpu.check(action, Event::after(self))?;

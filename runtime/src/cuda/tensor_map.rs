@@ -5,17 +5,14 @@ use std::ptr;
 use cudarc::driver::{DriverError, sys};
 use tlx_abi::{Dtype, Swizzle, TensorMap};
 
-/// Drivers up to CUDA 13.1 set a bit that is unsafe for tensors under 128 KiB. NVIDIA's own
-/// libraries clear it, as we do.
-const LAST_FAULTY_DRIVER: i32 = 13_010;
-const SMALL_TENSOR_BYTES: u64 = 128 * 1024;
-const LARGE_TENSOR_BIT: u64 = 1 << 21;
+/// With bit 85 set, a clipped copy may touch an aligned 128 KiB after the map's address, which only
+/// a tensor of twice that size is sure to hold. No driver is known to leave it clear wherever that
+/// is unsafe, and none can tell the size of a ragged tensor from its map.
+const SMALL_TENSOR_BYTES: u64 = 256 * 1024;
+const LARGE_TENSOR_BIT: u64 = 1 << (85 - 64);
 
 /// Encodes `map` in the current context.
-pub(super) fn encode(
-    map: &TensorMap,
-    driver_version: i32,
-) -> Result<sys::CUtensorMap, DriverError> {
+pub(super) fn encode(map: &TensorMap) -> Result<sys::CUtensorMap, DriverError> {
     let tile_box = map.tile_box();
     // The type is as aligned as the driver demands.
     let mut encoded = sys::CUtensorMap { opaque: [0; 16] };
@@ -38,9 +35,7 @@ pub(super) fn encode(
         )
     }
     .result()?;
-    // No driver can tell the size of a ragged tensor from its map.
-    let may_be_set = driver_version <= LAST_FAULTY_DRIVER || map.steps().is_some();
-    if may_be_set && map.last_element_offset() + 1 < SMALL_TENSOR_BYTES {
+    if map.last_element_offset() < SMALL_TENSOR_BYTES {
         encoded.opaque[1] &= !LARGE_TENSOR_BIT;
     }
     Ok(encoded)

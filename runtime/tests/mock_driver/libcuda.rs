@@ -14,6 +14,8 @@ const INVALID_VALUE: u32 = 1;
 const INVALID_CONTEXT: u32 = 201;
 const INVALID_PTX: u32 = 218;
 const LAUNCH_FAILED: u32 = 719;
+const CAPTURE_UNSUPPORTED: u32 = 900;
+const RELAXED_CAPTURE: u32 = 2;
 
 static VERSION: AtomicI32 = AtomicI32::new(13_000);
 static START_STATUS: AtomicU32 = AtomicU32::new(0);
@@ -23,7 +25,9 @@ thread_local! {
     static LOG: RefCell<String> = const { RefCell::new(String::new()) };
     /// In milliseconds. A kernel advances it by the number in its `// takes` comment.
     static CLOCK: Cell<f32> = const { Cell::new(0.0) };
-    /// A context's handle is its GPU's ordinal plus one.
+    /// Whether a graph is being captured, and the thread's mode.
+    static CAPTURE: Cell<(bool, u32)> = const { Cell::new((false, 0)) };
+    /// A primary context's handle is its GPU's ordinal plus one. Other contexts add a multiple of 4.
     static CONTEXTS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -54,6 +58,10 @@ export! { None::<u32>;
     fn mockTakeLog(out: *mut *mut c_char) { *out = CString::new(LOG.take()).unwrap().into_raw() }
     fn mockSetVersion(version: i32) { VERSION.store(version, Ordering::SeqCst) }
     fn mockFailToStart(status: u32) { START_STATUS.store(status, Ordering::SeqCst) }
+    fn mockCapture(is_on: bool) { CAPTURE.set((is_on, CAPTURE.get().1)) }
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut u32) {
+        *mode = CAPTURE.replace((CAPTURE.get().0, *mode)).1
+    }
     fn cuInit(_flags: u32) {
         if let status @ 1.. = START_STATUS.load(Ordering::SeqCst) {
             return status;
@@ -77,6 +85,9 @@ export! { None::<u32>;
     }
     fn cuDevicePrimaryCtxRetain(context: *mut usize, device: i32) { *context = device as usize + 1 }
     fn cuCtxGetCurrent(current: *mut usize) { *current = context().unwrap_or(0) }
+    fn cuCtxGetDevice(device: *mut i32) { *device = (context().unwrap() as i32 - 1) % 4 }
+    // A stream's handle counts contexts in hundreds.
+    fn cuStreamGetCtx(stream: usize, context: *mut usize) { *context = stream / 100 + 1 }
     fn cuCtxPushCurrent_v2(context: usize) { CONTEXTS.with_borrow_mut(|stack| stack.push(context)) }
     fn cuCtxPopCurrent_v2(popped: *mut usize) {
         *popped = CONTEXTS.with_borrow_mut(Vec::pop).unwrap()
@@ -128,6 +139,9 @@ export! { context_error();
         to.copy_from(from, bytes)
     }
     fn cuMemHostAlloc(host: *mut *mut u8, bytes: usize, flags: u32) {
+        if matches!(CAPTURE.get(), (true, mode) if mode != RELAXED_CAPTURE) {
+            return CAPTURE_UNSUPPORTED;
+        }
         log(format!("pin bytes={bytes} flags={flags}"));
         *host = garbage(bytes)
     }

@@ -8,6 +8,7 @@ use pyo3::pybacked::PyBackedStr;
 use tlx_runtime::{Arch, Rule, SimulatorOptions};
 
 use crate::error::exception;
+use crate::interrupt::is_interrupted;
 
 /// A GPU or a simulated card.
 #[pyclass(frozen, module = "tlx_kernels._native")]
@@ -37,7 +38,7 @@ impl Device {
                 name.parse::<Rule>().map_err(|error| PyValueError::new_err(error.to_string()))?;
             options = options.allow(rule);
         }
-        Ok(Self(tlx_runtime::Device::simulator_with(arch, options)))
+        Ok(Self(tlx_runtime::Device::interruptible_simulator(arch, options, is_interrupted)))
     }
 
     fn stalled_waits(&self) -> Vec<String> {
@@ -57,7 +58,7 @@ impl Device {
 impl Device {
     pub fn on_stream(&self, stream: usize) -> tlx_runtime::Device {
         // SAFETY: the Python half passes PyTorch's current stream of this GPU, whose own streams
-        // belong to the primary context and are never destroyed. The manual asks the same of others.
+        // are never destroyed. The manual asks the same of others.
         unsafe { self.0.on_stream(ptr::with_exposed_provenance_mut(stream)) }
     }
 }

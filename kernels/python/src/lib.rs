@@ -8,6 +8,7 @@ mod block;
 mod device;
 mod dlpack;
 mod error;
+mod interrupt;
 mod kernel;
 mod low_precision;
 mod sparse;

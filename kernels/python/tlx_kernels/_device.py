@@ -21,7 +21,7 @@ def simulate(
 ) -> Iterator[None]:
     """Within the block, this thread's calls on CPU tensors run on a simulated card.
 
-    A fault that the simulator finds raises `SimulationError`.
+    A fault that the simulator finds raises `SimulationError`. Ctrl-C ends a simulation at once.
 
     Args:
         arch: `"sm_90a"`, `"sm_100a"` or `"sm_103a"`.

@@ -26,6 +26,7 @@ pub fn exception(error: Error) -> PyErr {
         }
         Error::Simulation(_) => SimulationError::new_err(message),
         Error::Timeout(_) => KernelTimeout::new_err(message),
+        Error::Interrupted => crate::interrupt::take_exception(),
         _ => PyRuntimeError::new_err(message),
     }
 }

@@ -76,6 +76,10 @@ fn it_says_what_is_wrong_with_a_file() {
         file(&Vec::from_iter(tensors.map(|(name, &s)| (name, dtype, s, vec![byte; bytes(s)]))))
     };
     let zeros = |shapes: &[&[usize]]| filled(Dtype::BF16, 0, shapes);
+    let header = |entry: &str| {
+        let text = format!(r#"{{"q":{{"dtype":"BF16",{entry}}}}}"#);
+        [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()
+    };
     let good: &[usize] = &[1, 4, 2, 128];
     for (contents, message) in [
         (b"q, k and v".to_vec(), "it is not a safetensors file"),
@@ -87,10 +91,24 @@ fn it_says_what_is_wrong_with_a_file() {
         (zeros(&[good, good, &[1, 5, 2, 128]]), "`v` should have the shape [1, 4, 2, 128]"),
         (zeros(&[&[1, 4, 3, 128], good, good]), "its 2 heads do not divide q's 3"),
         (zeros(&[&[1, 4, 2, 76][..]; 3]), "its head dim is 76"),
+        (zeros(&[&[1 << 20, 1 << 20, 1024, 0][..]; 3]), "`q` is empty"),
+        (zeros(&[&[0, 1 << 40, 1 << 20, 128][..]; 3]), "`q` is empty"),
+        (zeros(&[good, &[1, 1 << 50, 0, 128], good]), "`k` is empty"),
+        (Vec::new(), "it is not a safetensors file"),
+        (u64::MAX.to_le_bytes().to_vec(), "it is not a safetensors file"),
+        (header(r#""shape":[4294967296,4294967296],"data_offsets":[0,0]"#), "not a safetensors"),
+        (header(r#""shape":[1,1,1,-64],"data_offsets":[0,128]"#), "not a safetensors"),
+        (
+            header(r#""shape":[1099511627776],"data_offsets":[0,2199023255552]"#),
+            "not a safetensors",
+        ),
     ] {
         fs::write(folder.path().join("in"), contents).unwrap();
         let error = demo(folder.path(), &["in"]).unwrap_err();
         assert!(error.starts_with("error: ") && error.contains(message), "{error}");
         assert!(!folder.path().join("out.safetensors").exists());
     }
+    fs::File::create(folder.path().join("in")).unwrap().set_len(1 << 33).unwrap();
+    assert!(demo(folder.path(), &["in"]).unwrap_err().contains("it is larger than 4 GiB"));
+    assert!(demo(folder.path(), &["."]).unwrap_err().contains("it is not a regular file"));
 }

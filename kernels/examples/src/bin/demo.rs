@@ -15,6 +15,8 @@ use tlx_runtime::{Arch, Buffer, Device, Element, Error, bf16, f16};
 /// The float64 reference takes about a second for this many pairs of a query and a key. A larger
 /// problem has a sample of its rows checked.
 const MOST_CHECKED_PAIRS: usize = 1 << 22;
+/// The reference holds the inputs as float64, at four times their size.
+const MOST_INPUT_BYTES: u64 = 4 << 30;
 
 /// Runs attention on the GPU, or else on the simulator for both targets, and checks it against
 /// float64.
@@ -144,12 +146,20 @@ fn ptx_folder() -> Result<PathBuf> {
 }
 
 fn read(path: &Path) -> Result<Problem> {
+    let metadata = fs::metadata(path)?;
+    ensure!(metadata.is_file(), "it is not a regular file");
+    ensure!(metadata.len() <= MOST_INPUT_BYTES, "it is larger than {} GiB", MOST_INPUT_BYTES >> 30);
     let bytes = fs::read(path)?;
     let file = SafeTensors::deserialize(&bytes).context("it is not a safetensors file")?;
     let tensor = |name: &str| {
         let mut names = file.names();
         names.sort_unstable();
-        file.tensor(name).ok().with_context(|| format!("it has no tensor `{name}`, only {names:?}"))
+        let tensor = file.tensor(name).ok();
+        let tensor =
+            tensor.with_context(|| format!("it has no tensor `{name}`, only {names:?}"))?;
+        // The file's size bounds the extents of every other tensor.
+        ensure!(!tensor.shape().contains(&0), "`{name}` is empty, of shape {:?}", tensor.shape());
+        Ok(tensor)
     };
     let (q, k, v) = (tensor("q")?, tensor("k")?, tensor("v")?);
     let (precision, widen): (_, fn([u8; 2]) -> f64) = match [&q, &k, &v].map(TensorView::dtype) {

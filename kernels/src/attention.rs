@@ -2,6 +2,7 @@
 
 use tlx_runtime::{Arg, Kernel, Tensor};
 
+use crate::restoration::Centring;
 use crate::scales::Scales;
 use crate::scores::Scores;
 use crate::{Blocks, Plan, Scheduler, Variant};
@@ -63,6 +64,7 @@ pub(crate) struct Options<'a> {
     pub longest_keys: Option<usize>,
     pub shared_q: bool,
     pub scales: Option<Scales<'a>>,
+    pub centring: Centring<'a>,
     pub scale: Option<f32>,
     pub causal: bool,
     pub window: (Option<i32>, Option<i32>),

@@ -10,6 +10,7 @@ use crate::guard::Results;
 use crate::own::Arguments;
 use crate::problem::{Problem, heads_first, stand_in};
 use crate::query_gradient::{QueryGradient, is_short};
+use crate::restoration::Restoration;
 use crate::schedule::{Schedule, Work};
 use crate::scratch::{Parts, Scratch};
 use crate::selection::{Build, Role, Wanted};
@@ -75,10 +76,13 @@ impl Attention<'_> {
     ) -> Result<()> {
         let (out, lse) = (out.untyped(), lse.untyped());
         let problem = Problem::of(self)?;
+        let restoration = Restoration::of_gradients(device, &problem)?;
+        let lse = restoration.as_ref().map_or(Ok(lse), Restoration::centred_lse)?;
         check(device, &problem, &out, &lse, &gradients)?;
         problem.guarded(device, &Results::of_backward(&gradients)?, || {
             problem.with_positive_scale(device, |it| it.backward(device, out, lse, gradients))?;
-            problem.restore_sign(device, gradients.dq)
+            problem.restore_sign(device, gradients.dq)?;
+            restoration.map_or(Ok(()), |restoration| restoration.dq(lse, &gradients))
         })
     }
 

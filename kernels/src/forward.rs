@@ -5,6 +5,7 @@ use tlx_runtime::{Device, Result, Tensor};
 use crate::Attention;
 use crate::guard::Results;
 use crate::problem::{Problem, heads_first, stand_in};
+use crate::restoration::Restoration;
 use crate::schedule::{Schedule, Work};
 use crate::scratch::Parts;
 use crate::selection::{Build, Role, Wanted};
@@ -24,9 +25,11 @@ impl Attention<'_> {
         problem.out.expect(("out", &out), problem.dtype)?;
         problem.out.expect_statistic(("lse", &lse))?;
         problem.check_places(device, &[], &[("out", &out), ("lse", &lse)])?;
-        let results = Results::of_forward(out, lse)?;
-        problem.guarded(device, &results, || {
-            problem.with_positive_scale(device, |problem| problem.forward(device, out, lse))
+        let restoration =
+            Restoration::of_outputs(device, &problem, [("out", &out), ("lse", &lse)])?;
+        problem.guarded(device, &Results::of_forward(out, lse)?, || {
+            problem.with_positive_scale(device, |problem| problem.forward(device, out, lse))?;
+            restoration.filter(|_| !out.is_empty()).map_or(Ok(()), |it| it.outputs(out, lse))
         })
     }
 

@@ -27,10 +27,14 @@ pub(crate) enum Role {
     Mxfp8Forward,
     Mxfp8Backward,
     Mxfp8Quantise,
+    Annotate,
+    Dequantise,
+    RestoreOutputs,
+    RestoreDq,
 }
 
 /// How the names of each role's kernels start. The first that fits counts.
-const PREFIXES: [(Role, &str); 16] = [
+const PREFIXES: [(Role, &str); 20] = [
     (Role::Forward, "attention_forward_"),
     (Role::Prepare, "attention_prepare_"),
     (Role::BackwardPair, "attention_backward_pair_"),
@@ -47,6 +51,10 @@ const PREFIXES: [(Role, &str); 16] = [
     (Role::Mxfp8Forward, "mxfp8_forward_"),
     (Role::Mxfp8Backward, "mxfp8_backward_"),
     (Role::Mxfp8Quantise, "mxfp8_quantise_"),
+    (Role::Annotate, "fp8_annotate_"),
+    (Role::Dequantise, "fp8_dequantise_"),
+    (Role::RestoreOutputs, "fp8_restore_"),
+    (Role::RestoreDq, "mxfp8_restore_"),
 ];
 
 /// One architecture's build of a kernel.

@@ -5,7 +5,7 @@ use std::f32::consts::{LN_2, LOG2_E};
 use tlx::*;
 
 /// The partial sums kept for each row. Threads that share a row then add up only at its end.
-const PARTIAL_SUMS: usize = 8;
+pub(crate) const PARTIAL_SUMS: usize = 8;
 
 /// In powers of two. From here down, `f32` has no bit left for a score's fraction.
 const FLOOR: f32 = -16_777_216.0;
@@ -47,9 +47,14 @@ impl Softmax {
     }
 
     /// Makes the later weights larger by a `factor`, which is `2^by`, and the sums with them.
-    pub(crate) fn shift(&mut self, by: F32, factor: F32) {
+    pub(crate) fn shift(&mut self, by: Tile<f32>, factor: Tile<f32>) {
         self.max -= by;
         self.sums *= factor;
+    }
+
+    /// The parts of each row's sum.
+    pub(crate) fn sums(self) -> Tile<f32> {
+        self.sums
     }
 
     /// Changes the scale, for the blocks that follow.

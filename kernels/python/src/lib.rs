@@ -28,7 +28,9 @@ mod _native {
     #[pymodule_export]
     use crate::kernel::{Kernel, shipped_kernels};
     #[pymodule_export]
-    use crate::low_precision::{mxfp8_backward, quantise_fp8, quantise_mxfp8, scaled_forward};
+    use crate::low_precision::{
+        dequantise, mxfp8_backward, quantise_fp8, quantise_mxfp8, scaled_forward,
+    };
     #[pymodule_export]
     use crate::sparse::select_blocks;
     #[pymodule_export]

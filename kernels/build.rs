@@ -153,10 +153,15 @@ impl Shipped {
         self.add("mxfp8_backward_e4m3_d128", Sm100f, backward::mxfp8);
         for arch in [Sm90a, Sm100f] {
             for head_dim in HEAD_DIMS {
-                let name = format!("fp8_quantise_bf16_d{head_dim}");
-                self.add(&name, arch, || low_precision::quantise_fp8(&head_dim));
+                let name = |kind: &str| format!("fp8_{kind}_bf16_d{head_dim}");
+                self.add(&name("annotate"), arch, || low_precision::annotate(&head_dim));
+                self.add(&name("quantise"), arch, || low_precision::quantise_fp8(&head_dim));
+                self.add(&name("dequantise"), arch, || low_precision::dequantise(&head_dim));
             }
             self.add("mxfp8_quantise_bf16_d128", arch, low_precision::quantise_mxfp8);
+            // Its last word names no feature, as it serves all head dims.
+            self.add("fp8_restore_bf16_outputs", arch, low_precision::restore_outputs);
         }
+        self.add("mxfp8_restore_backward_d128", Sm100f, low_precision::restore_dq);
     }
 }

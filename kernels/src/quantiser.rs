@@ -4,14 +4,19 @@ use tlx_runtime::{Arg, Device, Dtype, Result, Tensor};
 
 use crate::MxScales;
 use crate::checks::{self, Named, refuse};
-use crate::problem::{MAX_COUNT, Side, heads_first};
-use crate::selection::{Role, Wanted};
+use crate::notes::{self, Kind, Notes};
+use crate::problem::{MAX_COUNT, NO_BOUND, Side, heads_first};
+use crate::scales::{PACKED_BYTES, strides};
+use crate::selection::{Build, Role, Wanted};
 
 /// Quantises the queries, keys or values of attention, or the gradient of its output.
 ///
 /// Each head of each sequence is cut into blocks of 128 rows from its own start, so no scale serves
 /// two sequences. Scales have the shape `[batch, heads, blocks]`. Those of a jagged tensor have a
 /// batch of 1, in which the blocks of sequence `b` start at `offsets[b] / 128 + b + 1`.
+///
+/// Notes behind the blocks tell attention of a centre, a rotation or the axis of MXFP8's scales, so
+/// the scales must stay whole along that axis.
 ///
 /// ```no_run
 /// use tlx_kernels::runtime::{Buffer, Device, bf16, e4m3};
@@ -20,16 +25,24 @@ use crate::selection::{Role, Wanted};
 /// let device = Device::cuda(0)?;
 /// let shape @ [batch, length, heads, _] = [2, 1000, 8, 128];
 /// let x = Buffer::<bf16>::zeros(&device, shape.iter().product())?;
-/// let quantiser = Quantiser::new(x.view(&shape)?);
-/// let blocks = quantiser.scales_shape()?;
-/// let data = Buffer::<e4m3>::zeros(&device, shape.iter().product())?;
-/// let scales = Buffer::<f32>::zeros(&device, blocks.iter().product())?;
-/// let (data, scales) = (data.view(&shape)?, scales.view(&blocks)?);
-/// quantiser.to_fp8(&device, data, scales)?;
+/// let (q, k, v) = (x.view(&shape)?, x.view(&shape)?, x.view(&shape)?);
+/// let quantise = |quantiser: Quantiser| {
+///     let blocks = quantiser.scales_shape()?;
+///     let data = Buffer::<e4m3>::zeros(&device, shape.iter().product())?;
+///     let scales = Buffer::<f32>::zeros(&device, blocks.iter().product())?;
+///     quantiser.to_fp8(&device, data.view(&shape)?, scales.view(&blocks)?)?;
+///     Ok::<_, tlx_kernels::runtime::Error>((data, scales, blocks))
+/// };
+/// let keys = quantise(Quantiser::keys(k).rotate(0))?;
+/// let (k8, k_scales) = (keys.0.view(&shape)?, keys.1.view(&keys.2)?);
+/// let queries = quantise(Quantiser::new(q).for_keys(k8, k_scales))?;
+/// let values = quantise(Quantiser::new(v))?;
 ///
 /// let out = Buffer::<bf16>::zeros(&device, shape.iter().product())?;
 /// let lse = Buffer::<f32>::zeros(&device, batch * heads * length)?;
-/// let attention = Attention::new(data, data, data).fp8_scales(scales, scales, scales);
+/// let attention = Attention::new(queries.0.view(&shape)?, k8, values.0.view(&shape)?)
+///     .fp8_scales(queries.1.view(&queries.2)?, k_scales, values.1.view(&values.2)?)
+///     .unrounded_q(q);
 /// attention.forward(&device, out.view(&shape)?, lse.view(&[batch, heads, length])?)?;
 /// # Ok::<(), tlx_kernels::runtime::Error>(())
 /// ```
@@ -38,14 +51,59 @@ use crate::selection::{Role, Wanted};
 pub struct Quantiser<'a> {
     x: Tensor<'a>,
     offsets: Option<Tensor<'a>>,
+    centre: Option<Centre>,
+    window: Option<Window<'a>>,
     seed: Option<u32>,
+    /// Their data and their scales.
+    keys: Option<[Tensor<'a>; 2]>,
     sm_margin: u32,
+}
+
+/// The queries, their offsets, and how many keys each sees before its own.
+type Window<'a> = (Tensor<'a>, Option<Tensor<'a>>, i32);
+
+/// What a tensor is centred for.
+///
+/// Each head of each sequence has a centre, which is taken off its rows before they are rounded. It
+/// comes from the first 64: each channel's median, or less if that would make over a quarter of them larger.
+/// NaN and infinity do not count, and under a causal mask no later row changes an earlier result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Centre {
+    /// Keys.
+    Keys,
+    /// Keys or FP8 values. Unless they are rotated, the centre has only the data's bits, so that a value
+    /// of zero stays exact.
+    Any,
 }
 
 impl<'a> Quantiser<'a> {
     /// For `bf16` of shape `[batch, length, heads, head_dim]`, with strides as attention takes them.
     pub fn new<T>(x: Tensor<'a, T>) -> Self {
-        Self { x: x.untyped(), offsets: None, seed: None, sm_margin: 0 }
+        let (x, sm_margin) = (x.untyped(), 0);
+        Self { x, offsets: None, centre: None, window: None, seed: None, keys: None, sm_margin }
+    }
+
+    /// The same for keys, which it [centres](Centre::Keys). Those of trained models share large
+    /// offsets, whose rounding would otherwise drown what tells one from another.
+    pub fn keys<T>(k: Tensor<'a, T>) -> Self {
+        Self::new(k).centre(Centre::Keys)
+    }
+
+    /// Takes a centre off the rows. Attention puts it back into its results.
+    pub fn centre(self, centre: Centre) -> Self {
+        Self { centre: Some(centre), ..self }
+    }
+
+    /// Takes the centre from the first keys that `q` sees, if the last query stands at the last key
+    /// and the [window](crate::Attention::window) has this `left` bound. Older keys may then hold anything.
+    pub fn window<T>(self, q: Tensor<'a, T>, q_offsets: Option<Tensor<'a>>, left: i32) -> Self {
+        Self { window: Some((q.untyped(), q_offsets, left)), ..self }
+    }
+
+    /// Rotates these queries as the FP8 keys with this `data` and these `scales` need, if at all.
+    pub fn for_keys<T, S>(self, data: Tensor<'a, T>, scales: Tensor<'a, S>) -> Self {
+        Self { keys: Some([data.untyped(), scales.untyped()]), ..self }
     }
 
     /// Makes the tensor jagged, as [`Attention::q_offsets`](crate::Attention::q_offsets) does.
@@ -54,8 +112,10 @@ impl<'a> Quantiser<'a> {
     }
 
     /// Multiplies each row by random signs and the orthonormal Hadamard matrix before it is rounded
-    /// to FP8. That spreads outliers, and changes no score if `q` and `k` have the same `seed`. The
-    /// head dim must be 64, 128 or 256.
+    /// to FP8. That spreads outliers, and changes no score if the queries are quantised
+    /// [for these keys](Self::for_keys). The head dim must be 64, 128 or 256.
+    ///
+    /// Keys that are not centred also take queries of the same `seed`. With another, all rows are NaN.
     pub fn rotate(self, seed: u32) -> Self {
         Self { seed: Some(seed), ..self }
     }
@@ -65,32 +125,41 @@ impl<'a> Quantiser<'a> {
         Self { sm_margin: multiprocessors, ..self }
     }
 
-    /// The shape `[batch, heads, blocks]` of the scales.
+    /// The shape of FP8's scales: `[batch, heads, blocks]`, with room for the notes behind the blocks.
     pub fn scales_shape(&self) -> Result<[usize; 3]> {
-        self.side().map(|(side, batch)| side.blocks(batch))
+        let (side, batch) = self.side()?;
+        Ok(self.kind()?.shape(side, batch))
+    }
+
+    /// The shapes of MXFP8's scales along the head dim and along the sequence, with their notes.
+    pub fn mxfp8_scales_shapes(&self) -> Result<[[usize; 4]; 2]> {
+        let (side, batch) = self.side()?;
+        let first = if self.centre.is_some() { Kind::MxCentred } else { Kind::MxAlongHeadDim };
+        let shapes = [first, Kind::MxAlongSequence].map(|kind| kind.shape(side, batch));
+        Ok(shapes.map(|[batch, heads, blocks]| [batch, heads, blocks, PACKED_BYTES]))
     }
 
     /// Enqueues the rounding to `data`, which is `e4m3` or `e5m2` and shaped like the tensor. Each
-    /// block's largest magnitude becomes the type's, and `scales`, contiguous `f32`, undo that.
+    /// block's largest magnitude becomes the type's, or at least half that if it has lost a centre.
+    /// `scales`, contiguous `f32`, undo that.
     pub fn to_fp8<T, S>(&self, device: &Device, data: Tensor<T>, scales: Tensor<S>) -> Result<()> {
         let (data, scales, (side, batch)) = (data.untyped(), scales.untyped(), self.side()?);
         side.expect_narrow("x", false)?;
-        if self.seed.is_some() && ![64, 128, 256].contains(&side.head_dim) {
+        if self.kind()?.is_rotated() && ![64, 128, 256].contains(&side.head_dim) {
             let reason =
                 format!("its head dim is {}, and only 64, 128 and 256 rotate", side.head_dim);
             return Err(refuse("x", reason));
         }
-        let is_e5m2 = data.dtype() == Dtype::E5m2;
-        side.expect(("data", &data), if is_e5m2 { Dtype::E5m2 } else { Dtype::E4m3 })?;
-        checks::expect("scales", &scales, Dtype::F32, &side.blocks(batch))?;
+        let is_e5m2 = expect_fp8(side, &data)?;
+        checks::expect("scales", &scales, Dtype::F32, &self.scales_shape()?)?;
         checks::contiguous("scales", &scales)?;
         let own = [
             ("scales", scales.into()),
+            ("stride", stride(Some(scales))),
             ("is_e5m2", is_e5m2.into()),
-            ("rotates", self.seed.is_some().into()),
-            ("seed", self.seed.unwrap_or_default().into()),
         ];
-        self.launch(device, Role::Fp8Quantise, data, &[("scales", &scales)], &own)
+        let notes = Notes::of(scales, side, batch);
+        self.quantise(device, (Role::Fp8Quantise, &own), data, &[("scales", &scales)], notes)
     }
 
     /// Enqueues the rounding to `data`, which is `e4m3` and shaped like the tensor, with a head dim of
@@ -101,14 +170,81 @@ impl<'a> Quantiser<'a> {
     pub fn to_mxfp8<T>(&self, device: &Device, data: Tensor<T>, scales: MxScales) -> Result<()> {
         let (data, (side, batch)) = (data.untyped(), self.side()?);
         side.expect_narrow("x", true)?;
-        if self.seed.is_some() {
+        if self.kind()?.is_rotated() {
             return Err(refuse("rotate", "only FP8 is rotated"));
         }
         side.expect(("data", &data), Dtype::E4m3)?;
-        let names = ["head_dim_scales", "sequence_scales"];
+        let (names, notes) = (["head_dim_scales", "sequence_scales"], scales.notes(side, batch));
         scales.check(names, side, batch)?;
-        let own = [0, 1].map(|axis| (names[axis], scales.0[axis].into()));
-        self.launch(device, Role::Mxfp8Quantise, data, &Vec::from_iter(scales.named(names)), &own)
+        if notes.kind.is_centred() != self.centre.is_some() {
+            let shape = self.mxfp8_scales_shapes()?[0];
+            return Err(refuse(names[0], format!("expected some of shape {shape:?}")));
+        }
+        let own = [
+            ("rows_scales", scales.0[0].into()),
+            ("rows_stride", stride(scales.0[0])),
+            ("columns_scales", scales.0[1].into()),
+            ("columns_stride", stride(scales.0[1])),
+        ];
+        let named = Vec::from_iter(scales.named(names));
+        self.quantise(device, (Role::Mxfp8Quantise, &own), data, &named, notes)
+    }
+
+    /// Enqueues the way back: it overwrites the tensor with the numbers that `data` stands for.
+    /// `scales` are any that attention takes for FP8, or MXFP8's along the head dim.
+    pub fn dequantise<T, S>(
+        &self,
+        device: &Device,
+        data: Tensor<T>,
+        scales: Tensor<S>,
+    ) -> Result<()> {
+        let (data, scales, (side, batch)) = (data.untyped(), scales.untyped(), self.side()?);
+        let is_mx = scales.dtype() == Dtype::E8m0;
+        side.expect_narrow("data", is_mx)?;
+        let (is_e5m2, mut steps) = (expect_fp8(side, &data)?, [0; 3]);
+        match is_mx {
+            true => MxScales::along_head_dim(scales).check(["scales", ""], side, batch)?,
+            false => steps = strides("scales", &scales, side, batch)?,
+        }
+        self.check_places(device, &[("data", &data), ("scales", &scales)], &[("x", &self.x)])?;
+        let (notes, mx) = (Notes::of(scales, side, batch), is_mx.then_some(scales));
+        let kernel = self.kernel(device, Role::Dequantise, notes)?;
+        let own = [
+            ("fp8_scales", (!is_mx).then_some(scales).into()),
+            ("fp8_sequence_stride", steps[0].into()),
+            ("fp8_head_stride", steps[1].into()),
+            ("fp8_block_stride", steps[2].into()),
+            ("mx_scales", mx.into()),
+            ("mx_stride", stride(mx)),
+            ("is_e5m2", is_e5m2.into()),
+        ];
+        if self.x.is_empty() { Ok(()) } else { self.convert(device, (kernel, &own), data, notes) }
+    }
+
+    /// That of FP8's notes.
+    fn kind(&self) -> Result<Kind> {
+        match (self.key_notes()?, self.centre, self.seed) {
+            (Some(keys), None, None) if keys.kind.is_rotated() => Ok(Kind::RotatedForKeys),
+            (_, None, None) => Ok(Kind::Plain),
+            (Some(_), ..) => Err(refuse("for_keys", "it excludes a centre and a seed")),
+            (None, Some(_), None) => Ok(Kind::Centred),
+            (None, None, Some(_)) => Ok(Kind::Rotated),
+            (None, Some(_), Some(_)) => Ok(Kind::CentredAndRotated),
+        }
+    }
+
+    /// Those of [`Self::for_keys`].
+    fn key_notes(&self) -> Result<Option<Notes<'a>>> {
+        let (Some([k, scales]), (q, batch)) = (self.keys, self.side()?) else { return Ok(None) };
+        let found = Side::of("k", &k, (k.shape().len() == 3).then_some("tokens"))?;
+        let side = Side { batch: found.batch.map(|_| batch), head_dim: q.head_dim, ..found };
+        side.expect(("k", &k), k.dtype())?;
+        if !q.heads.is_multiple_of(side.heads) || q.heads < side.heads {
+            let reason = format!("its {} heads do not divide q's {}", side.heads, q.heads);
+            return Err(refuse("k", reason));
+        }
+        strides("k_scales", &scales, side, batch)?;
+        Ok(Some(Notes::of(scales, side, batch)))
     }
 
     /// The tensor's extents, and its sequences.
@@ -131,42 +267,106 @@ impl<'a> Quantiser<'a> {
         Ok((side, batch))
     }
 
-    fn launch(
+    fn check_places(&self, device: &Device, read: &[Named], written: &[Named]) -> Result<()> {
+        let mut all = read.to_vec();
+        all.extend(self.offsets.as_ref().map(|offsets| ("offsets", offsets)));
+        all.extend(self.keys.as_ref().map(|[_, scales]| ("k_scales", scales)));
+        all.extend(written);
+        checks::on_device(device, &all)?;
+        checks::writable(&all, all.len() - written.len())
+    }
+
+    fn kernel(&self, device: &Device, role: Role, notes: Notes) -> Result<Build<'static>> {
+        let dtype = if role == Role::Dequantise { Dtype::U8 } else { Dtype::Bf16 };
+        let wanted = Wanted { arch: device.arch(), dtype, head_dim: self.side()?.0.head_dim };
+        // A wider kernel would rotate by a wider matrix.
+        if notes.kind.is_rotated() { wanted.shipped_exactly(role) } else { wanted.shipped(role) }
+    }
+
+    fn quantise(
         &self,
         device: &Device,
-        role: Role,
+        (role, own): (Role, &[(&str, Arg)]),
         data: Tensor,
         scales: &[Named],
-        own: &[(&str, Arg)],
+        notes: Notes,
+    ) -> Result<()> {
+        self.check_places(device, &[("x", &self.x)], &[&[("data", &data)], scales].concat())?;
+        let (kernel, (side, batch)) = (self.kernel(device, role, notes)?, self.side()?);
+        // FP8's kernels fill their notes, where there is anything to note.
+        let is_filled = role == Role::Fp8Quantise && notes.has_vectors();
+        for (_, scales) in scales {
+            let has_notes = Kind::of(scales, side, batch) != Kind::Plain;
+            if self.x.is_empty() || (has_notes && !is_filled) {
+                device.zero(**scales)?;
+            }
+        }
+        if notes.has_vectors() {
+            self.annotate(device, data.dtype(), notes)?;
+        }
+        if self.x.is_empty() { Ok(()) } else { self.convert(device, (kernel, own), data, notes) }
+    }
+
+    fn annotate(&self, device: &Device, dtype: Dtype, notes: Notes) -> Result<()> {
+        let ((side, batch), keys) = (self.side()?, self.key_notes()?);
+        let (q, q_offsets, left) = self.window.unwrap_or((self.x, self.offsets, 0));
+        let queries = Side::of("q", &q, q_offsets.map(|_| "tokens"))?;
+        if let Some(offsets) = &q_offsets {
+            checks::expect("q_offsets", offsets, Dtype::I32, &[batch + 1])?;
+            checks::contiguous("q_offsets", offsets)?;
+            checks::on_device(device, &[("q_offsets", offsets)])?;
+        }
+        let kept_bits = match self.centre {
+            Some(Centre::Any) if notes.kind == Kind::Centred && dtype == Dtype::E5m2 => 3,
+            Some(Centre::Any) if notes.kind == Kind::Centred => 4,
+            _ => f32::MANTISSA_DIGITS,
+        };
+        let own = [
+            ("x", heads_first(self.x)?.into()),
+            ("q_offsets", q_offsets.into()),
+            ("q_rows", (queries.rows as i32).into()),
+            ("window_left", left.clamp(-NO_BOUND, NO_BOUND).into()),
+            ("dropped_bits", (f32::MANTISSA_DIGITS - kept_bits).into()),
+            ("seed", self.seed.unwrap_or_default().into()),
+            ("group", (keys.map_or(1, |keys| side.heads / keys.side.heads) as i32).into()),
+        ];
+        let keys = keys.unwrap_or(notes.ignored()).arguments(notes::KEYS)?;
+        let [sequences @ .., _] = side.block_arguments(batch, self.offsets);
+        let args = [&own[..], &sequences, &notes.arguments(notes::OWN)?, &keys].concat();
+        let kernel = self.kernel(device, Role::Annotate, notes)?;
+        // SAFETY: both tensors' notes have a record for each head of each sequence, and the kernel
+        // clamps the offsets to the rows.
+        unsafe { kernel.launch(device, (batch * side.heads) as u32, &args) }
+    }
+
+    fn convert(
+        &self,
+        device: &Device,
+        (kernel, own): (Build, &[(&str, Arg)]),
+        data: Tensor,
+        notes: Notes,
     ) -> Result<()> {
         let (side, batch) = self.side()?;
-        let mut all = vec![("x", &self.x)];
-        all.extend(self.offsets.as_ref().map(|offsets| ("offsets", offsets)));
-        all.extend([("data", &data)].iter().chain(scales));
-        checks::on_device(device, &all)?;
-        checks::writable(&all, all.len() - 1 - scales.len())?;
-        let wanted = Wanted { arch: device.arch(), dtype: Dtype::Bf16, head_dim: side.head_dim };
-        // A wider kernel would rotate by a wider matrix.
-        let kernel =
-            if self.seed.is_some() { wanted.shipped_exactly(role) } else { wanted.shipped(role) }?;
-        if self.x.is_empty() {
-            return scales.iter().try_for_each(|(_, scales)| device.zero(**scales));
-        }
-
-        let (data, blocks) = (heads_first(data)?.bitcast::<u8>()?, side.blocks(batch));
-        let common = [
-            ("x", heads_first(self.x)?.into()),
-            ("data", data.into()),
-            ("batch", (batch as i32).into()),
-            ("heads", (side.heads as i32).into()),
-            ("blocks", (blocks[2] as i32).into()),
-            ("offsets", self.offsets.into()),
-            ("rows", (side.rows as i32).into()),
-        ];
+        let data = heads_first(data)?.bitcast::<u8>()?;
+        let tensors = [("x", heads_first(self.x)?.into()), ("data", data.into())];
+        let blocks = side.block_arguments(batch, self.offsets);
+        let args = [&tensors[..], &blocks, &notes.arguments(notes::OWN)?, own].concat();
         let ctas = checks::multiprocessors(device, self.sm_margin)?
-            .min(blocks.iter().product::<usize>() as u32);
+            .min(side.blocks(batch).iter().product::<usize>() as u32);
         // SAFETY: the scales have an element or a tile for each block, and the kernel clamps the
         // offsets to the rows.
-        unsafe { kernel.launch(device, ctas, &[&common[..], own].concat()) }
+        unsafe { kernel.launch(device, ctas, &args) }
     }
+}
+
+/// Checks FP8 `data`, and tells whether it is `e5m2`.
+fn expect_fp8(side: Side, data: &Tensor) -> Result<bool> {
+    let is_e5m2 = data.dtype() == Dtype::E5m2;
+    side.expect(("data", data), if is_e5m2 { Dtype::E5m2 } else { Dtype::E4m3 })?;
+    Ok(is_e5m2)
+}
+
+/// The blocks from one head's scales to the next's.
+fn stride(scales: Option<Tensor>) -> Arg<'static> {
+    scales.map_or(0, |scales| scales.shape()[2] as i32).into()
 }

@@ -3,14 +3,17 @@
 use tlx_runtime::{Arch, Arg, Device, Dtype, Result, Tensor};
 
 use crate::checks::{self, Named, refuse};
+use crate::notes::{Kind, Notes};
 use crate::problem::{Problem, Side, heads_first, stand_in};
+use crate::restoration::check_notes;
 use crate::selection::{Build, Role, Wanted};
 use crate::{Attention, Gradients};
 
 /// The rows of one head that share an FP8 scale, or a packed tile of MXFP8 scales.
 const BLOCK_ROWS: usize = 128;
-const PACKED_BYTES: usize = 512;
+pub(crate) const PACKED_BYTES: usize = 512;
 const MX_HEAD_DIM: usize = 128;
+const AXES: [&str; 2] = ["the head dim", "the sequence"];
 
 /// The launch arguments' names: for FP8 those of each input, and for MXFP8 those of each axis.
 macro_rules! names {
@@ -23,8 +26,9 @@ const MX: [[&str; 2]; 4] = names!("q", "k", "v", "dout": ["head_dim_scales", "se
 
 /// The `e8m0` scales of an MXFP8 tensor, for products along one of its axes or both.
 ///
-/// Each is contiguous, of shape `[batch, heads, blocks, 512]` as [`Quantiser`](crate::Quantiser)
-/// describes.
+/// Each is contiguous, and has its shape from
+/// [`Quantiser::mxfp8_scales_shapes`](crate::Quantiser::mxfp8_scales_shapes). Scales from elsewhere
+/// have no notes, and the shape `[batch, heads, blocks, 512]`.
 #[derive(Clone, Copy, Debug)]
 pub struct MxScales<'a>(pub(crate) [Option<Tensor<'a>>; 2]);
 
@@ -50,18 +54,39 @@ impl<'a> MxScales<'a> {
     }
 
     pub(crate) fn check(&self, names: [&'static str; 2], side: Side, batch: usize) -> Result<()> {
-        let [batch, heads, blocks] = side.blocks(batch);
         self.named(names).try_for_each(|(name, scales)| {
+            let (kind, axis) = (Kind::of(scales, side, batch), usize::from(name == names[1]));
+            let [batch, heads, blocks] = kind.shape(side, batch);
             checks::expect(name, scales, Dtype::E8m0, &[batch, heads, blocks, PACKED_BYTES])?;
+            if kind != Kind::Plain && (kind == Kind::MxAlongSequence) != (axis == 1) {
+                let (found, wanted) = (AXES[1 - axis], AXES[axis]);
+                return Err(refuse(
+                    name,
+                    format!("they lie along {found}, and not along {wanted}"),
+                ));
+            }
             checks::contiguous(name, scales)?;
             checks::copyable(name, scales)
         })
     }
 
+    /// Those along the head dim have the centre, if there is one.
+    pub(crate) fn notes(&self, side: Side, batch: usize) -> Notes<'a> {
+        Notes::of(self.0[0].or(self.0[1]).expect("there is an axis"), side, batch)
+    }
+
+    /// The same check for a tensor other than the keys.
+    fn check_uncentred(&self, names: [&'static str; 2], side: Side, batch: usize) -> Result<()> {
+        self.check(names, side, batch)?;
+        match self.notes(side, batch).kind.is_centred() {
+            true => Err(refuse(names[0], "the tensor is centred, which only keys may be in MXFP8")),
+            false => Ok(()),
+        }
+    }
+
     /// The tensor map of those along `axis`, which `name` must have.
     fn map(&self, axis: usize, name: &str) -> Result<Tensor<'a>> {
-        let along = ["the head dim", "the sequence"][axis];
-        let lack = || refuse(name, format!("this pass needs scales along {along}"));
+        let lack = || refuse(name, format!("this pass needs scales along {}", AXES[axis]));
         let scales = self.0[axis].ok_or_else(lack)?;
         scales.reshape(&[&scales.shape()[..3], &[2, PACKED_BYTES / 2]].concat())
     }
@@ -76,14 +101,14 @@ pub(crate) enum Scales<'a> {
 }
 
 impl<'a> Attention<'a> {
-    /// Takes `q`, `k` and `v` in `e4m3` or `e5m2`, each times its `f32` scales, which are not
-    /// negative. The head dim is a multiple of 16, the output is `bf16`, and there is no backward pass.
+    /// Takes `q`, `k` and `v` in `e4m3` or `e5m2`, each times its `f32` scales. A negative one
+    /// gives NaN. The head dim is a multiple of 16, the output is `bf16`, and there is no backward pass.
     ///
     /// | Shape | A scale for |
     /// |---|---|
     /// | `[1]` | the whole tensor |
     /// | `[batch, heads]` | each head of each sequence |
-    /// | [`Quantiser::scales_shape`](crate::Quantiser::scales_shape) | each 128 rows of those |
+    /// | [`Quantiser::scales_shape`](crate::Quantiser::scales_shape) | each 128 rows of those, with the notes behind them |
     pub fn fp8_scales<T>(mut self, q: Tensor<'a, T>, k: Tensor<'a, T>, v: Tensor<'a, T>) -> Self {
         self.options.scales = Some(Scales::Fp8([q, k, v].map(Tensor::untyped)));
         self
@@ -108,7 +133,7 @@ impl<'a> Gradients<'a> {
         match (&self.mxfp8_dout, problem.options().scales) {
             (Some((data, scales)), Some(Scales::Mx(_))) => {
                 problem.out.expect(("mxfp8_dout", data), Dtype::E4m3)?;
-                scales.check(MX[3], problem.out, problem.batch)?;
+                scales.check_uncentred(MX[3], problem.out, problem.batch)?;
                 Ok(Vec::from_iter(scales.named(MX[3]).chain([("mxfp8_dout", data)])))
             }
             (None, Some(Scales::Mx(_))) => Err(refuse("mxfp8_dout", "MXFP8 inputs need it")),
@@ -125,6 +150,21 @@ impl Side {
             Some(batch) => [batch, self.heads, self.rows.div_ceil(BLOCK_ROWS)],
             None => [1, self.heads, self.tile_numbers(batch, BLOCK_ROWS)],
         }
+    }
+
+    /// The launch arguments of a kernel that visits those blocks.
+    pub fn block_arguments(
+        self,
+        batch: usize,
+        offsets: Option<Tensor>,
+    ) -> [(&'static str, Arg); 5] {
+        [
+            ("offsets", offsets.into()),
+            ("rows", (self.rows as i32).into()),
+            ("batch", (batch as i32).into()),
+            ("heads", (self.heads as i32).into()),
+            ("blocks", (self.blocks(batch)[2] as i32).into()),
+        ]
     }
 
     /// Checks the head dim of the FP8 tensor `name`.
@@ -164,9 +204,19 @@ impl<'a> Scales<'a> {
             return Err(refuse(option, "FP8 and MXFP8 inputs have no kernel with it"));
         }
         problem.q.expect_narrow("q", matches!(self, Self::Mx(_)))?;
-        let Self::Mx(all) = self else { return Ok(()) };
-        let mut inputs = all.iter().zip(MX).zip(sides(problem));
-        inputs.try_for_each(|((scales, names), side)| scales.check(names, side, problem.batch))
+        if let (Self::Mx([q, k, v]), [queries, keys, _]) = (self, sides(problem)) {
+            q.check_uncentred(MX[0], queries, problem.batch)?;
+            k.check(MX[1], keys, problem.batch)?;
+            v.check_uncentred(MX[2], keys, problem.batch)?;
+        }
+        check_notes(self.notes(problem).map(|notes| notes.kind), problem.options().shared_q)
+    }
+
+    pub fn notes(&self, problem: &Problem) -> [Notes<'a>; 3] {
+        std::array::from_fn(|input| match self {
+            Self::Fp8(all) => Notes::of(all[input], sides(problem)[input], problem.batch),
+            Self::Mx(all) => all[input].notes(sides(problem)[input], problem.batch),
+        })
     }
 
     /// The shipped kernel for the `Forward` or the `Backward` role.
@@ -236,8 +286,9 @@ fn sides(problem: &Problem) -> [Side; 3] {
 }
 
 /// The steps from one FP8 scale to the next sequence's, head's and block's.
-fn strides(name: &str, scales: &Tensor, side: Side, batch: usize) -> Result<[i32; 3]> {
-    let (by_head, by_block) = ([side.batch.unwrap_or(batch), side.heads], side.blocks(batch));
+pub(crate) fn strides(name: &str, scales: &Tensor, side: Side, batch: usize) -> Result<[i32; 3]> {
+    let by_head = [side.batch.unwrap_or(batch), side.heads];
+    let by_block = Kind::of(scales, side, batch).shape(side, batch);
     checks::expect(name, scales, Dtype::F32, scales.shape())?;
     checks::contiguous(name, scales)?;
     let step = |extent: usize, step: usize| if extent > 1 { step as i32 } else { 0 };
@@ -251,7 +302,8 @@ fn strides(name: &str, scales: &Tensor, side: Side, batch: usize) -> Result<[i32
             Ok([step(batch, heads * blocks), blocks as i32, 1])
         }
         ref found => {
-            let expected = format!("expected shape [1], {by_head:?} or {by_block:?}");
+            let expected =
+                format!("expected shape [1], {by_head:?}, {by_block:?} or the quantiser's");
             Err(refuse(name, format!("{expected}, found {found:?}")))
         }
     }

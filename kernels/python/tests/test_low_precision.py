@@ -1,5 +1,6 @@
 """FP8 and MXFP8 attention, and their quantisers."""
 
+import io
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,6 +27,7 @@ needs_blackwell = pytest.mark.skipif(not _IS_BLACKWELL, reason="needs a Blackwel
 CASES = dict(checks.cases()) | {
     "window": Case(Batch([200], 1, False), Batch([400], 1, True), window=(130, 5)),
 }
+SMALL = Case(Batch([70], 2, False), Batch([200], 1, False))
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +70,27 @@ def kernel(request: pytest.FixtureRequest) -> Iterator[tuple[Attend, str]]:
 def assert_within(shares: checks.Shares) -> None:
     assert shares
     assert all(share <= 1 for share in shares.values()), shares
+
+
+def error(found, q, k, v, **mask):
+    """As a share of the right output."""
+    exact = _reference.dense(q.double(), k.double(), v.double(), **mask)[0]
+    return ((found - exact).norm() / exact.norm()).item()
+
+
+def normal(device, *lengths, head_dim=128):
+    return [torch.randn(1, rows, 1, head_dim).to(device, torch.bfloat16) for rows in lengths]
+
+
+def quantised(attend, **inputs):
+    """The arguments that pass these inputs as the quantisers round them by default."""
+    arguments = {}
+    for name, (x, offsets) in inputs.items():
+        along = "sequence" if name == "v" else "head_dim"
+        is_mx = attend is mxfp8_attention
+        pair = quantise_mxfp8(x, offsets, along=along) if is_mx else quantise_fp8(x, offsets)
+        arguments[name], arguments[f"{name}_descale"] = pair
+    return arguments
 
 
 def block_keys(device: str, head_dim: int) -> int:
@@ -140,7 +163,7 @@ def test_the_quantiser_rounds_every_code_and_tie_as_torch_does(device: str) -> N
             .reshape(1, 8, 1, 64)
             .to(device, torch.bfloat16)
         )
-        data, scales = quantise_fp8(x, dtype=dtype)
+        data, scales = quantise_fp8(x, dtype=dtype, centre=False)
         assert scales.tolist() == [[[1.0]]]
         torch.testing.assert_close(
             data.float(), x.to(dtype).float(), rtol=0, atol=0, equal_nan=True
@@ -258,6 +281,168 @@ def test_rotation_cuts_the_error_of_outliers(any_device: str) -> None:
         distance(fp8_attention(*inputs, incoherent=it), exact) for it in (True, False)
     )
     assert rotated < plain / 1.5
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_keys_with_large_offsets(kernel, name):
+    (attend, device), case = kernel, CASES[name]
+    inputs = case.shifted_inputs(128, device)
+    assert_within(checks.judge_outputs(case, inputs, *attend(*inputs, **case.options(device))))
+
+
+@pytest.mark.parametrize(("head_dim", "incoherent"), [(64, True), (80, True), (256, False)])
+def test_offsets_in_every_channel(device, head_dim, incoherent):
+    q, k, v = SMALL.shifted_inputs(head_dim, device)
+    k += 10
+    outputs = fp8_attention(q, k, v, incoherent=incoherent, return_lse=True)
+    assert_within(checks.judge_outputs(SMALL, (q, k, v), *outputs))
+
+
+@pytest.mark.parametrize("name", ["dense", "jagged, causal"])
+def test_keys_and_values_that_were_quantised_apart(kernel, name):
+    (attend, device), case = kernel, CASES[name]
+    q, k, v = case.shifted_inputs(128, device)
+    v = case.keys.shifted(v) if attend is fp8_attention else v
+    offsets = case.keys.offsets(device)
+    outputs = attend(q, **quantised(attend, k=(k, offsets), v=(v, offsets)), **case.options(device))
+    assert_within(checks.judge_outputs(case, (q, k, v), *outputs))
+
+
+def test_queries_that_were_quantised_apart_get_their_centre_back(kernel):
+    attend, device = kernel
+    q, k, v = normal(device, 70, 200, 200)
+    q[..., :4] += 4
+    assert error(attend(**quantised(attend, q=(q, None), k=(k, None)), v=v), q, k, v) < 0.08
+
+
+def test_gradients_with_large_offsets(blackwell):
+    for case in CASES.values():
+        assert_within(checks.check_backward(case, case.shifted_inputs(128, blackwell)))
+
+
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_the_notes_match_the_reference(device, head_dim):
+    side = Batch([200, 0, 1, 7, 70], 2, True)
+    x = side.shifted(side.random(head_dim, device, spread=2))
+    assert_within(checks.check_centre(side, x) | checks.check_round_trip(side, x))
+
+
+def test_a_rotation_spares_the_narrow_channels_that_large_queries_read(device):
+    q, k, v = normal(device, 70, 200, 200, head_dim=64)
+    q[..., 8:] *= 8
+    k[..., 8:] /= 8
+    assert error(fp8_attention(q, k, v), q, k, v) < 0.07
+
+
+@pytest.mark.parametrize("window", [(-1, -1), (100, 0)])
+@pytest.mark.parametrize("later", [0, 1e30, math.inf, math.nan])
+def test_no_later_block_of_keys_reaches_an_earlier_row(kernel, window, later):
+    attend, device = kernel
+    q, k, v = normal(device, 300, 300, 300)
+    k[..., :4] += 100
+    before = attend(q, k, v, causal=True, window_size=window, return_lse=True)
+    k[:, 128:] = later
+    out, lse = attend(q, k, v, causal=True, window_size=window, return_lse=True)
+    assert out[:, :128].equal(before[0][:, :128])
+    assert lse[..., :128].equal(before[1][..., :128])
+
+
+@pytest.mark.parametrize("hidden", [-1e30, math.inf, math.nan])
+@pytest.mark.parametrize(("queries", "count"), [(400, 3), (40, 256)])
+def test_keys_behind_a_window_do_not_move_the_centre(kernel, hidden, queries, count):
+    """A few that the first queries see, or any number that none does."""
+    attend, device = kernel
+    q, k, v = normal(device, queries, 400, 400)
+    k[..., :4] += 100
+    out = attend(
+        q, k.index_fill(1, torch.arange(count, device=device), hidden), v, None, True, (90, 0)
+    )
+    assert error(out[:, -40:], q[:, -40:], k, v, causal=True, window=(90, 0)) < 0.07
+
+
+@pytest.mark.parametrize(("lead", "leader"), [(11, 8191), (9, 5000), (20, 8191)])
+def test_many_small_weights_reach_the_output(kernel, lead, leader):
+    """One key leads by `lead` nats, and its value is 0. Those in its own block may vanish."""
+    attend, device = kernel
+    q, k, v = normal(device, 1, 8192, 8192)
+    q, k, v = 0 * q, k / 10, 1 + v / 10
+    q[..., 0], k[:, leader, :, 0], v[:, leader] = 1, lead, 0
+    exact = _reference.dense(q.double(), k.double(), v.double(), scale=1.0)[0]
+    bound = 0.07 * distance(exact, 0 * exact)
+    assert distance(attend(q, k, v, 1.0), exact) < bound
+    # With centred values, the output is rounded to bfloat16 before their centre of 1 is added.
+    apart = attend(q, **quantised(attend, k=(k, None), v=(v, None)), softmax_scale=1.0)
+    assert distance(apart, exact) < bound + 2**-9
+
+
+@pytest.mark.parametrize("row", [5, 1000, 2047])
+def test_a_huge_value_that_no_query_attends_to(kernel, row):
+    attend, device = kernel
+    q, k, v = normal(device, 16, 2048, 2048)
+    q[..., 0], k[:, row, :, 0] = 8, -50
+    v[:, row] *= 10_000
+    assert error(attend(q, k, v), q, k, v) < 0.07
+
+
+@pytest.mark.parametrize("seeds", [(None, 5), (5, None), (5, 6), (5, 5)])
+@pytest.mark.parametrize("centre", [True, False])
+def test_queries_follow_the_rotation_of_the_keys(device, seeds, centre):
+    q, k, v = normal(device, 70, 200, 200, head_dim=64)
+    k8, of_k = quantise_fp8(k, rotation_seed=seeds[1], centre=centre)
+    assert error(fp8_attention(q, k8, v, k_descale=of_k), q, k, v) < 0.07
+    q8, of_q = quantise_fp8(q, rotation_seed=seeds[0])
+    assert error(fp8_attention(q8, k8, v, q_descale=of_q, k_descale=of_k), q, k, v) < 0.07
+
+
+@pytest.mark.usefixtures("simulator")
+def test_data_that_cannot_be_used_rightly_is_refused():
+    [x] = normal("cpu", 8)
+    plain, rotated = quantise_fp8(x, centre=False), quantise_fp8(x, rotation_seed=1)
+    rows, columns = quantise_mxfp8(x), quantise_mxfp8(x, along="sequence")
+    for attend, pairs, pattern in [
+        (fp8_attention, {"q": plain, "k": rotated}, "`q_descale`.*`k` is rotated"),
+        (fp8_attention, {"v": rotated}, "`v_descale`.*`v` is rotated"),
+        (mxfp8_attention, {"v": rows}, "`v_descale`.*not along the sequence"),
+        (mxfp8_attention, {"v": quantise_mxfp8(x, centre=False)}, "`v_descale`.*not along the seq"),
+        (mxfp8_attention, {"k": columns}, "`k_descale`.*not along the head dim"),
+        (mxfp8_attention, {"q": columns}, "`q_descale`.*not along the head dim"),
+    ]:
+        arguments = dict.fromkeys("qkv", x)
+        for name, pair in pairs.items():
+            arguments[name], arguments[f"{name}_descale"] = pair
+        with pytest.raises(ValueError, match=pattern):
+            attend(**arguments)
+
+
+def test_scales_that_are_not_what_they_seem_give_nan(device):
+    """Negative ones, and those of a longer tensor whose shape passes for that of notes."""
+    [x] = normal(device, 8, head_dim=64)
+    data, scales = quantise_fp8(x)
+    for name in "qkv":
+        for wrong in torch.ones_like(scales), -torch.ones(1, device=device):
+            arguments = dict.fromkeys("qkv", x) | {name: data, f"{name}_descale": wrong}
+            assert fp8_attention(**arguments).isnan().all()
+
+
+@pytest.mark.usefixtures("simulator")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_notes_outlive_a_file_and_a_graph(dynamic):
+    q, k, v = SMALL.shifted_inputs(128, "cpu")
+
+    def quantise(k, v):
+        return *quantise_fp8(k, rotation_seed=4), *quantise_fp8(v), *quantise_mxfp8(k)
+
+    def attend(q, k8, of_k, v8, of_v, mx, of_mx):
+        return (
+            fp8_attention(q, k8, v8, k_descale=of_k, v_descale=of_v, return_lse=True),
+            mxfp8_attention(q, mx, v, window_size=(500, -1), k_descale=of_mx, return_lse=True),
+        )
+
+    torch.compiler.reset()
+    settings = {"fullgraph": True, "dynamic": dynamic, "backend": "aot_eager"}
+    torch.save(torch.compile(quantise, **settings)(k, v), file := io.BytesIO())
+    for outputs in torch.compile(attend, **settings)(q, *torch.load(io.BytesIO(file.getvalue()))):
+        assert_within(checks.judge_outputs(SMALL, (q, k, v), *outputs))
 
 
 @pytest.mark.usefixtures("simulator")

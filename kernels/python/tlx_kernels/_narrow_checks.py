@@ -5,21 +5,24 @@ Each check gives errors as shares of what they may be.
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import _narrow_reference as narrow
-from . import _reference
+from . import _notes, _reference
 from ._low_precision import fp8_attention, mxfp8_attention
 from ._narrow_reference import E4M3, distance
-from ._quantise import quantise_fp8, quantise_mxfp8, to_mxfp8
+from ._quantise import UNCENTRED, quantise_fp8, quantise_mxfp8, to_bfloat16, to_mxfp8
 
 Shares = dict[str, float]
 
 # The mean error of rounding to bfloat16 is under half of this.
 _ROUNDING = 2.0**-8
+
+# Those of MXFP8's scales of `q`, `k` and `v`.
+_AXES: tuple[Literal["head_dim", "sequence"], ...] = ("head_dim", "head_dim", "sequence")
 
 
 class Batch(NamedTuple):
@@ -36,6 +39,14 @@ class Batch(NamedTuple):
         x = torch.randn(rows, self.heads, head_dim) * sizes.repeat_interleave(32, 0)[:rows]
         x = x.to(device, torch.bfloat16)
         return x if self.is_jagged else x.view(len(self.lengths), self.lengths[0], *x.shape[1:])
+
+    def shifted(self, x: Tensor) -> Tensor:
+        """`x` with about 100 added to four channels, and another sign in each head of each sequence."""
+        x = x.clone()
+        for part in self.split(x):
+            signs = torch.randn(self.heads, 4, device=x.device).sign()
+            part[..., torch.randperm(x.shape[-1])[:4]] += (100 * signs).to(x.dtype)
+        return x
 
     def offsets(self, device: torch.device) -> Tensor | None:
         starts = list(accumulate(self.lengths, initial=0))
@@ -72,6 +83,11 @@ class Case(NamedTuple):
         spreads = (self.queries, 1), (self.keys, 1), (self.keys, 3)
         return [side.random(head_dim, device, spread) for side, spread in spreads]
 
+    def shifted_inputs(self, head_dim: int, device: torch.device | str) -> list[Tensor]:
+        """Normal numbers, but for the keys' offsets."""
+        q, k, v = (side.random(head_dim, device) for side in (self.queries, self.keys, self.keys))
+        return [q, self.keys.shifted(k), v]
+
     def options(self, device: torch.device) -> dict[str, Any]:
         return {
             "causal": self.causal,
@@ -107,10 +123,10 @@ def check_forward(
     """
     device, sides = inputs[0].device, (case.queries, case.keys, case.keys)
     pairs = [
-        quantise_mxfp8(x, side.offsets(device), along="sequence" if name == "v" else "head_dim")
+        quantise_mxfp8(x, side.offsets(device), along=along, centre=False)
         if is_mx
-        else quantise_fp8(x, side.offsets(device), dtype=dtype)
-        for name, x, side in zip("qkv", inputs, sides, strict=True)
+        else quantise_fp8(x, side.offsets(device), dtype=dtype, centre=False)
+        for along, x, side in zip(_AXES, inputs, sides, strict=True)
     ]
     (q, q_scales), (k, k_scales), (v, v_scales) = pairs
     descales = {"q_descale": q_scales, "k_descale": k_scales, "v_descale": v_scales}
@@ -151,10 +167,14 @@ def check_backward(case: Case, inputs: Sequence[Tensor], deterministic: bool = F
         )
         own_out, own_dout = (case.queries.split(x.detach())[index] for x in (out, dout))
         own_dlse = case.queries.split(dlse, 1)[index].double()
+        unseen = 0 if case.window[0] is None else len(qkv[1]) - len(qkv[0]) - case.window[0]
+        centre = narrow.centre(qkv[1][max(unseen, 0) :])
+        qkv[1] = (qkv[1] - centre).bfloat16()
         wide = [narrow.through_mx(x).requires_grad_() for x in qkv]
         upstream = own_dout.double(), own_dlse
-        exact = torch.autograd.grad(_reference.dense(*wide, **mask), wide, upstream)
-        plain = narrow.backward(qkv, own_out, own_dout, own_dlse, **mask)
+        outputs = _reference.dense(wide[0], wide[1] + centre, wide[2], **mask)
+        exact = torch.autograd.grad(outputs, wide, upstream)
+        plain = narrow.backward(qkv, centre, own_out, own_dout, own_dlse, **mask)
         for results in zip(names, found, exact, plain, strict=True):
             _judge(shares, *results)
     return shares
@@ -172,11 +192,14 @@ def check_fp8_quantiser(
     side: Batch, x: Tensor, dtype: torch.dtype = E4M3, seed: int | None = None
 ) -> Shares:
     """Scales are as near as float32 allows, and no element is further than the nearest code."""
-    data, scales = quantise_fp8(x, side.offsets(x.device), dtype=dtype, rotation_seed=seed)
+    data, scales = quantise_fp8(
+        x, side.offsets(x.device), dtype=dtype, rotation_seed=seed, centre=False
+    )
     exact = x.double()
     if seed is not None:
         exact = exact @ narrow.rotation(x.shape[-1], seed).to(x.device)
-    shares = {"scales": 0.0 if (scales > 0).all() else torch.inf, "data": 0.0}
+    blocks = _notes.shape(x, side.offsets(x.device), 0)[2]
+    shares = {"scales": 0.0 if (scales[..., :blocks] > 0).all() else torch.inf, "data": 0.0}
     parts = zip(side.split(exact), side.split(data), side.scales(data, scales), strict=True)
     for wanted, codes, by in parts:
         if wanted.numel():
@@ -193,8 +216,8 @@ def check_fp8_quantiser(
 def check_mx_quantiser(side: Batch, x: Tensor) -> Shares:
     """Scales and data are exact, along each axis and in squares."""
     shares = {}
-    for name, axes in ("head dim", [False]), ("sequence", [True]), ("squares", [False, True]):
-        data, *all_scales = to_mxfp8(x, side.offsets(x.device), False in axes, True in axes)
+    for name, axes in ("head_dim", [False]), ("sequence", [True]), ("both", [False, True]):
+        data, *all_scales = to_mxfp8(x, side.offsets(x.device), 0, name, *UNCENTRED)
         extents, is_right = (32 if True in axes else 1, 1, 32 if False in axes else 1), True
         for scales, along_sequence in zip(all_scales, axes, strict=True):
             found = side.scales(data, scales, along_sequence)
@@ -202,6 +225,49 @@ def check_mx_quantiser(side: Batch, x: Tensor) -> Shares:
                 is_right &= by.equal(narrow.mx_scales(part, extents))
                 is_right &= codes.double().equal(narrow.rounded(part / by))
         shares[name] = 0.0 if is_right else torch.inf
+    return shares
+
+
+def check_centre(side: Batch, x: Tensor) -> Shares:
+    """The notes hold exactly the reference's centre."""
+    offsets, head_dim = side.offsets(x.device), x.shape[-1]
+    scales = quantise_fp8(x, offsets, rotation_seed=0)[1]
+    records = scales[..., _notes.shape(x, offsets, 0)[2] :]
+    length = _notes.fp8_length(x, centred=True, rotated=True)
+    all_ = records[0].split(length, -1) if side.is_jagged else records.unbind()
+    pairs = zip(all_, side.split(x), strict=True)
+    found = (it[:, -2 * head_dim : -head_dim].double().equal(narrow.centre(of)) for it, of in pairs)
+    return {"centre": 0.0 if all(found) else torch.inf}
+
+
+def check_round_trip(side: Batch, x: Tensor) -> Shares:
+    """With any notes, what comes back is `x`, to within the rounding of its centred rows."""
+    offsets, shares = side.offsets(x.device), {}
+    pairs = {
+        "e4m3": (quantise_fp8(x, offsets), 0.04),
+        "rotated e5m2": (quantise_fp8(x, offsets, dtype=torch.float8_e5m2, rotation_seed=3), 0.08),
+    } | ({"MXFP8": (quantise_mxfp8(x, offsets), 0.04)} if x.shape[-1] == 128 else {})
+    centred = torch.cat([narrow.centred(part) for part in side.split(x)])
+    for name, ((data, scales), share) in pairs.items():
+        bound = share * distance(centred, 0 * centred) + _ROUNDING * distance(x, 0 * x)
+        shares[name] = distance(to_bfloat16(data, offsets, 0, scales), x) / bound
+    return shares
+
+
+def judge_outputs(case: Case, inputs: Sequence[Tensor], out: Tensor, lse: Tensor) -> Shares:
+    """For normal inputs, whatever their centres. Rounding them costs 5% of the centred output."""
+    sides, shares = (case.queries, case.keys, case.keys), {"out": 0.0, "lse": 0.0}
+    parts = [side.split(x.detach().double()) for side, x in zip(sides, inputs, strict=True)]
+    found = zip(case.queries.split(out), case.queries.split(lse, 1), strict=True)
+    for (own_out, own_lse), *qkv in zip(found, *parts, strict=True):
+        exact, exact_lse = _reference.dense(*qkv, causal=case.causal, window=case.window)
+        spread = _reference.dense(
+            *qkv[:2], narrow.centred(qkv[2]), causal=case.causal, window=case.window
+        )[0]
+        bound = 0.07 * distance(spread, 0 * spread) + _ROUNDING * distance(exact, 0 * exact)
+        shares["out"] = max(shares["out"], distance(own_out, exact) / max(bound, 1e-300))
+        gaps = _reference.distance(own_lse, exact_lse)
+        shares["lse"] = max(shares["lse"], distance(gaps, torch.zeros_like(gaps)) / 0.03)
     return shares
 
 
@@ -218,6 +284,18 @@ def check_kernel(
             yield title, check_forward(case, inputs, is_mx=is_mx, dtype=dtype, keys=keys)
         elif kind == "backward":
             yield title, check_backward(case, inputs)
+        elif kind == "restore" and family == "mxfp8":
+            yield title, check_backward(case, case.shifted_inputs(head_dim, device))
+        elif kind == "restore":
+            q, k, v = case.shifted_inputs(128, device)
+            v = case.keys.shifted(v)
+            data, scales = quantise_fp8(v, case.keys.offsets(device))
+            outputs = fp8_attention(q, k, data, v_descale=scales, **case.options(device))
+            yield title, judge_outputs(case, (q, k, v), *outputs)
+        elif kind == "annotate":
+            yield title, check_centre(case.keys, case.keys.shifted(inputs[2]))
+        elif kind == "dequantise":
+            yield title, check_round_trip(case.keys, case.keys.shifted(inputs[2]))
         elif family == "mxfp8":
             yield title, check_mx_quantiser(case.keys, inputs[2])
         else:

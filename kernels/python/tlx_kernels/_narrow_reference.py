@@ -14,7 +14,9 @@ from ._reference import hidden
 E4M3 = torch.float8_e4m3fn
 BLOCK_ROWS = 128
 LIFT, SLACK = 5.0, 3.75
+AMPLE, DEEPEST_FALL = 0.125, 16.0
 LEAST_SCALE = 2.0**-64
+SAMPLE = 64
 
 Window = tuple[int | None, int | None]
 
@@ -43,6 +45,20 @@ def rotation(head_dim: int, seed: int) -> Tensor:
     while len(matrix) < head_dim:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
     return (1 - 2 * (hashes >> 31))[:, None] * matrix / math.sqrt(head_dim)
+
+
+def centre(x: Tensor) -> Tensor:
+    """`[heads, head_dim]`, of finite rows."""
+    sample = x[:SAMPLE].detach().double()
+    if not (size := len(sample)):
+        return sample.sum(0)
+    sign = torch.where((sample > 0).sum(0) > size // 4, 1, -1)
+    rising = (sample * sign).sort(0).values.clamp(min=0)
+    return torch.minimum(rising[(size - 1) // 2], 2 * rising[size // 4]) * sign
+
+
+def centred(x: Tensor) -> Tensor:
+    return (x.detach().double() - centre(x)).to(x.dtype)
 
 
 def fp8_scales(x: Tensor, dtype: torch.dtype = E4M3) -> Tensor:
@@ -91,13 +107,21 @@ def forward(
     """
     powers = _scores(q, k, scale, causal, window) / math.log(2)
     units = _for_heads(torch.ones_like(v) if v_scales is None else v_scales, q)[..., 0].T[:, None]
-    powers = powers + units.clamp(min=LEAST_SCALE).log2()
+    unit_powers = units.clamp(min=LEAST_SCALE).log2()
+    powers = powers + unit_powers
     shift = powers.new_full((*powers.shape[:2], 1), -1e38)
     weights, shifts = torch.empty_like(powers), torch.empty_like(powers)
+    so_far = torch.full_like(shift, -math.inf)
+    left, right = (math.inf if bound is None or bound < 0 else bound for bound in window)
+    width = left + (0 if causal else right) + 1
     for first in reversed(range(0, len(k), keys)):
-        block = (..., slice(first, first + keys))
+        block, unit = (..., slice(first, first + keys)), unit_powers[..., first, None]
         highest = powers[block].amax(-1, keepdim=True) - LIFT
-        shift = torch.where(highest > shift + SLACK, highest, shift)
+        is_ample = (so_far + unit - shift).exp2() >= AMPLE * min(first + keys, width)
+        so_far = torch.logaddexp2(so_far, _log2_sum(powers[block] - unit))
+        falls = (highest < shift - SLACK) & (highest > -math.inf) & ~is_ample
+        moves = falls | (highest > shift + SLACK)
+        shift = torch.where(moves, torch.maximum(highest, shift - DEEPEST_FALL), shift)
         weights[block], shifts[block] = (powers[block] - shift).exp2(), shift
     factors = (shifts - shift).exp2() / units.clamp(min=LEAST_SCALE)
     total = (weights * factors).sum(-1, keepdim=True)
@@ -105,8 +129,13 @@ def forward(
     return torch.einsum("hqk,khd->qhd", shares, _for_heads(v, q))
 
 
+def _log2_sum(powers: Tensor) -> Tensor:
+    return (powers * math.log(2)).logsumexp(-1, keepdim=True) / math.log(2)
+
+
 def backward(
     inputs: Sequence[Tensor],
+    centre: Tensor,
     out: Tensor,
     dout: Tensor,
     dlse: Tensor,
@@ -115,7 +144,7 @@ def backward(
     causal: bool = False,
     window: Window = (None, None),
 ) -> list[Tensor]:
-    """MXFP8's `dq`, `dk` and `dv`, from the unrounded `q`, `k`, `v` and `dout`."""
+    """MXFP8's `dq`, `dk` and `dv`, from the unrounded `q`, `k` less its `centre`, `v` and `dout`."""
     q, k, v, narrow_dout = (through_mx(x) for x in (*inputs, dout))
     weights = _scores(q, k, scale, causal, window).softmax(-1).nan_to_num(0)
     delta = (out.double() * dout).sum(-1).T - dlse
@@ -126,6 +155,8 @@ def backward(
     dv = torch.einsum("hqk,qhd->khd", through_mx(weights, (1, 32, 1)), narrow_dout)
     groups = (k.shape[1], q.shape[1] // k.shape[1])
     dq = torch.einsum("hqk,khd->qhd", dscores, _for_heads(k, q))
+    through_lse = (dlse * weights.sum(-1)).T[..., None] * (scale or q.shape[-1] ** -0.5)
+    dq = dq + through_lse * _for_heads(centre[None], q)
     return [dq, *(torch.unflatten(x, 1, groups).sum(2) for x in (dk, dv))]
 
 

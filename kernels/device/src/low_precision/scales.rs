@@ -9,6 +9,7 @@ use super::SCALED_ROWS;
 use crate::polynomial::exp2_partly_by_polynomial;
 use crate::problem::{Side, Span};
 use crate::schedule::first_slot;
+use crate::softmax::PARTIAL_SUMS as PARTS;
 use crate::work::Work;
 use crate::{Problem, Softmax};
 
@@ -17,6 +18,14 @@ use crate::{Problem, Softmax};
 const LIFT: f32 = 5.0;
 const SLACK: f32 = 3.75;
 const _: () = assert!(LIFT + SLACK < 8.8);
+
+/// A weight below 2^-10 rounds to zero, but counts in its row's sum. That is a small loss once the sum
+/// is this much for each key still to come. Until then the maximum also falls, to that of a block
+/// whose weights would be small.
+const AMPLE: f32 = 0.125;
+
+/// The most by which a maximum falls at once, as a power of two. It keeps the sums finite.
+const DEEPEST_FALL: f32 = 16.0;
 
 /// So many weights are added up to see whether one is too large. Equal ones must stay within the slack.
 const CHECKED: usize = 8;
@@ -34,7 +43,7 @@ pub(super) struct Scales {
 
 /// A scale for each block of each head of each sequence. A stride of 0 repeats one.
 #[derive(Clone, Copy, Parameter, State)]
-struct Strided {
+pub(super) struct Strided {
     scales: Ptr<f32>,
     sequence_stride: I32,
     head_stride: I32,
@@ -48,20 +57,20 @@ pub(super) fn first_block(side: Side, sequence: I32, span: Span) -> I32 {
 
 /// The scales of one head of one sequence.
 #[derive(Clone, Copy, State)]
-struct Run {
+pub(super) struct Run {
     first: Ptr<f32>,
     stride: I32,
 }
 
 #[tlx::device]
 impl Run {
-    fn new(of: Strided, side: Side, sequence: I32, span: Span) -> Self {
+    pub fn new(of: Strided, side: Side, sequence: I32, span: Span) -> Self {
         let start = sequence * of.sequence_stride + span.head * of.head_stride;
         let first = of.scales + (start + first_block(side, sequence, span) * of.block_stride);
         Self { first, stride: of.block_stride }
     }
 
-    fn load(self, row: I32, exists: Bool) -> F32 {
+    pub fn load(self, row: I32, exists: Bool) -> F32 {
         let block = (row.to::<u32>() / SCALED_ROWS).to::<i32>();
         (self.first + block * self.stride).load_masked(exists, 1.0)
     }
@@ -95,20 +104,22 @@ pub(super) struct BlockScales {
     pub unit: F32,
     /// That over the block before's, as a power of two and as a factor.
     growth: [F32; 2],
+    pub ample: F32,
 }
 
 #[tlx::device]
 impl BlockScales {
-    pub const FIELDS: usize = 4;
+    pub const FIELDS: usize = 8;
 
     /// The unit before a tile's first block is 0.
-    pub fn new([of_keys, of_values]: [F32; 2], unit_before: F32) -> Self {
-        let unit = at_least(of_values, LEAST_SCALE).log2();
-        Self { of_keys, unit, growth: [unit - unit_before, (unit - unit_before).exp2()] }
+    pub fn new([of_keys, of_values]: [F32; 2], unit_before: F32, ample: F32) -> Self {
+        let unit = at_least(unless_negative(of_values), LEAST_SCALE).log2();
+        let growth = [unit - unit_before, (unit - unit_before).exp2()];
+        Self { of_keys: unless_negative(of_keys), unit, growth, ample }
     }
 
     pub fn write(self, to: Smem<f32>) {
-        let fields = [self.of_keys, self.unit, self.growth[0], self.growth[1]];
+        let fields = [self.of_keys, self.unit, self.growth[0], self.growth[1], self.ample];
         for (at, field) in fields.into_iter().enumerate() {
             local_store(to.slice([at], [1]), full([1], field));
         }
@@ -116,8 +127,20 @@ impl BlockScales {
 
     pub fn read(from: Smem<f32>) -> Self {
         let field = |at: usize| local_load(from.slice([at], [1])).item();
-        Self { of_keys: field(0), unit: field(1), growth: [field(2), field(3)] }
+        Self { of_keys: field(0), unit: field(1), growth: [field(2), field(3)], ample: field(4) }
     }
+}
+
+/// The part of a row's sum that is [ample](AMPLE) at a block of `keys`.
+pub(super) fn ample(problem: Problem, block: I32, keys: usize) -> F32 {
+    let [left, right] = [problem.window_left, problem.window_right].map(|it| it.to::<f32>());
+    ((block + 1) * keys).to::<f32>().min(left + right + 1.0) * (AMPLE / PARTS as f32)
+}
+
+/// No result passes for right if a scale is negative.
+#[tlx::device]
+fn unless_negative(scale: F32) -> F32 {
+    select(scale < 0.0, f32::NAN, scale)
 }
 
 /// A NaN stays one, which `max` would not let it.
@@ -148,16 +171,17 @@ impl NarrowSoftmax {
         let (first, mut scale) = (work.first + offset, problem.scale);
         if let Some(Scales { q, .. }) = scales {
             let of_queries = Run::new(q, problem.q, work.sequence, work.q());
-            scale *= of_queries.load(first, (work.k.len > 0) & (first < work.out.len));
+            let exists = (work.k.len > 0) & (first < work.out.len);
+            scale *= unless_negative(of_queries.load(first, exists));
         }
         Self { softmax: Softmax::new(rows, problem.scale).lifted(LIFT), scale, unit: val(0.0) }
     }
 
     /// Goes on to a block with these scales.
-    pub fn enter(&mut self, BlockScales { of_keys, unit, growth }: BlockScales) {
+    pub fn enter(&mut self, BlockScales { of_keys, unit, growth, .. }: BlockScales) {
         // Zero times a hidden score would be NaN.
         self.softmax.set_scale(at_least(self.scale * of_keys, f32::MIN_POSITIVE));
-        self.softmax.shift(growth[0], growth[1]);
+        self.softmax.shift(full([1, 1], growth[0]), full([1, 1], growth[1]));
         self.unit = unit;
     }
 
@@ -166,18 +190,35 @@ impl NarrowSoftmax {
         self.softmax.raise(scores, SLACK)
     }
 
+    /// Moves each row's maximum to a block's `highest` score, if that is further away than the slack:
+    /// up in any case, and down unless the sum is `ample`. Returns the factor on its earlier results.
+    pub fn follow(&mut self, highest: Tile<f32>, ample: F32) -> Tile<f32> {
+        let fall = self.fall(highest, ample);
+        let factor = self.raise(highest) * fall.exp2();
+        self.softmax.shift(fall, fall.exp2());
+        factor
+    }
+
+    /// How far [`Self::follow`] lowers each maximum. A block that is all hidden moves none.
+    fn fall(self, highest: Tile<f32>, ample: F32) -> Tile<f32> {
+        let (gap, sum) = (LIFT - self.softmax.powers(highest), self.softmax.sums().reduce_sum(1));
+        let falls = (gap > SLACK) & (highest > f32::NEG_INFINITY) & (sum < ample * PARTS as f32);
+        select(falls, gap.min(DEEPEST_FALL), 0.0)
+    }
+
     /// The weights of `scores`, if no maximum must rise for them.
     pub fn guess(self, scores: Tile<f32>) -> Tile<f32> {
         self.softmax.powers(scores).exp2()
     }
 
-    /// [`Self::raise`] and [`Self::weights`], which give the `guess` unless it is too large. Sums
-    /// that are needed anyway tell that, so a step seldom has to look for its maxima. `rescale` gets
-    /// `earlier` and the factor, if there is one.
+    /// [`Self::follow`] and [`Self::weights`], which give the `guess` unless a maximum moves. Sums that
+    /// are needed anyway tell whether one may, so a step seldom has to look for its maxima. `rescale`
+    /// gets `earlier` and the factor, if there is one.
     pub fn confirm<S: State>(
         &mut self,
         scores: Tile<f32>,
         guess: Tile<f32>,
+        ample: F32,
         earlier: &mut S,
         rescale: fn(&mut S, Tile<f32>),
     ) -> Tile<e4m3> {
@@ -187,9 +228,15 @@ impl NarrowSoftmax {
             (weights.to::<e4m3>(), parts.reduce(|a, b| a + b).expect("there are parts"))
         };
         let (mut weights, mut sums) = round_and_add(guess);
-        if (sums > (LIFT + SLACK).exp2()).any_in_warp() {
-            rescale(earlier, self.raise(scores));
-            (weights, sums) = round_and_add(self.guess(scores));
+        let may_rise = (sums > (LIFT + SLACK).exp2()).reshape([shape[0], shape[1] / PARTS, PARTS]);
+        let may_fall = (self.softmax.sums() < ample).expand_dims(1);
+        if (may_rise | may_fall).any_in_warp() {
+            let highest = scores.reduce_max(1);
+            let rises = self.softmax.powers(highest) > LIFT + SLACK;
+            if (rises | (self.fall(highest, ample) > 0.0)).any_in_warp() {
+                rescale(earlier, self.follow(highest, ample));
+                (weights, sums) = round_and_add(self.guess(scores));
+            }
         }
         self.softmax.add(sums);
         weights
@@ -203,6 +250,7 @@ impl NarrowSoftmax {
     /// As [`Softmax::finish`].
     pub fn finish(self) -> (Tile<f32>, Tile<f32>) {
         let (normaliser, lse) = self.softmax.finish();
-        (normaliser * self.unit.exp2(), lse)
+        // Scales that lie 2^100 apart can overflow the sum, which must not pass for a row of zeros.
+        (select(lse == f32::INFINITY, f32::NAN, normaliser * self.unit.exp2()), lse)
     }
 }

@@ -19,7 +19,7 @@ import tlx_kernels
 from tlx_kernels import _narrow_checks as checks
 from tlx_kernels import _narrow_reference as narrow
 from tlx_kernels import _reference
-from tlx_kernels._quantise import to_mxfp8
+from tlx_kernels._quantise import UNCENTRED, to_mxfp8
 
 TOKENS, WIDTH, ROUNDS = 16384, 2048, 5
 SAMPLE = slice(0, TOKENS, 61)
@@ -53,12 +53,13 @@ def race_attention(head_dim: int, candidates: dict[str, tlx_kernels.Kernel]) -> 
     values, whose sums Hopper's tensor cores shorten most."""
     shape = (1, TOKENS, WIDTH // head_dim, head_dim)
     wide = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in "qkv"]
-    pairs = [tlx_kernels.quantise_fp8(x) for x in wide]
-    positive = [*pairs[:2], tlx_kernels.quantise_fp8(wide[2] + 4)]
+    pairs = [tlx_kernels.quantise_fp8(x, centre=False) for x in wide]
+    positive = [*pairs[:2], tlx_kernels.quantise_fp8(wide[2] + 4, centre=False)]
     wanted, wanted_positive = exact(pairs), exact(positive)
     calls: Calls = {
         "cuDNN, bf16": partial(cudnn, *wide),
         "ours, bf16": partial(tlx_kernels.flash_attn_func, wide[0], wide[1], wide[2]),
+        "ours, FP8 from bf16": partial(tlx_kernels.fp8_attention, wide[0], wide[1], wide[2]),
     }
     notes, is_right = {}, True
     suiting = {name: it for name, it in candidates.items() if it.constants["head_dim"] == head_dim}
@@ -91,8 +92,9 @@ def race_quantisers() -> bool:
             sample = side.random(head_dim, "cuda", spread=8)
             shares[name] = max(checks.check_fp8_quantiser(side, sample, seed=seed).values())
     found = checks.check_mx_quantiser(side, side.random(128, "cuda", spread=8))
-    for axis, axes in zip(found, [(True, False), (False, True), (True, True)], strict=True):
-        calls[f"MXFP8, {axis}"] = partial(to_mxfp8, x.view(8, TOKENS, -1, 128), None, *axes)
+    for axis in found:
+        heads = x.view(8, TOKENS, -1, 128)
+        calls[f"MXFP8, {axis}"] = partial(to_mxfp8, heads, None, 0, axis, *UNCENTRED)
         shares[f"MXFP8, {axis}"] = found[axis]
     times = milliseconds(calls, 3)
     print("Quantisers: ms, GB/s, and that as a share of the copy's")

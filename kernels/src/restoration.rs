@@ -1,0 +1,151 @@
+//! What attention does about its inputs' notes: it refuses those that do not fit each other, and puts
+//! the centres back into its results.
+
+use tlx_runtime::{Arg, Device, Dtype, Result, Tensor};
+
+use crate::checks::{Named, refuse};
+use crate::notes::{self, Kind, Notes};
+use crate::problem::{Problem, heads_first};
+use crate::selection::{Build, Role, Wanted};
+use crate::{Attention, Gradients};
+
+/// The tensors that centred keys need.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Centring<'a> {
+    unrounded_q: Option<Tensor<'a>>,
+    centred_lse: Option<Tensor<'a>>,
+}
+
+impl<'a> Attention<'a> {
+    /// Gives `q` in `bf16` as well, which the forward pass needs if the keys are
+    /// [centred](crate::Quantiser::keys). Its score with their centre is part of the LSE.
+    pub fn unrounded_q<T>(mut self, q: Tensor<'a, T>) -> Self {
+        self.options.centring.unrounded_q = Some(q.untyped());
+        self
+    }
+
+    /// Makes the forward pass keep the LSE of the [centred](crate::Quantiser::keys) keys here, which
+    /// their backward pass needs. It is laid out as the LSE is.
+    pub fn centred_lse<L>(mut self, lse: Tensor<'a, L>) -> Self {
+        self.options.centring.centred_lse = Some(lse.untyped());
+        self
+    }
+}
+
+/// Refuses notes on `q`, `k` and `v` under which their products would not be those of the tensors.
+pub(crate) fn check_notes([q, k, v]: [Kind; 3], shared_q: bool) -> Result<()> {
+    let advice = "quantise `q` with `for_keys` in Rust, or pass it in bfloat16 in Python";
+    if q.is_centred() {
+        Err(refuse("q_scales", "`q` is centred, which only keys and FP8 values may be"))
+    } else if v.is_rotated() {
+        Err(refuse("v_scales", "`v` is rotated, which only queries and keys may be"))
+    } else if q.is_rotated() && !k.is_rotated() {
+        Err(refuse("k_scales", "`q` is rotated, and `k` is not"))
+    } else if k.is_rotated() && !q.is_rotated() {
+        Err(refuse("q_scales", format!("`k` is rotated, and `q` is not; {advice}")))
+    } else if k == Kind::CentredAndRotated && q != Kind::RotatedForKeys {
+        Err(refuse("q_scales", format!("centred keys have a rotation of their own; {advice}")))
+    } else if k.is_centred() && shared_q {
+        Err(refuse("k_scales", "a shared query has no kernel for centred keys"))
+    } else {
+        Ok(())
+    }
+}
+
+/// The kernel that follows a pass whose inputs are centred or rotated.
+pub(crate) struct Restoration<'a> {
+    device: &'a Device,
+    problem: &'a Problem<'a>,
+    notes: [Notes<'a>; 3],
+    kernel: Build<'static>,
+}
+
+impl<'a> Restoration<'a> {
+    /// `None` if the forward pass needs none.
+    pub fn of_outputs(
+        device: &'a Device,
+        problem: &'a Problem<'a>,
+        outputs: [Named; 2],
+    ) -> Result<Option<Self>> {
+        let Centring { unrounded_q, centred_lse } = &problem.options().centring;
+        let Some(notes) = problem.options().scales.map(|scales| scales.notes(problem)) else {
+            return Ok(None);
+        };
+        if !notes.iter().any(|it| it.kind.is_centred() || it.kind.is_rotated()) {
+            return Ok(None);
+        }
+        let q = unrounded_q.as_ref().map(|q| ("unrounded_q", q));
+        match q {
+            Some(q) => problem.q.expect(q, Dtype::Bf16)?,
+            None if notes[1].kind.is_centred() => {
+                return Err(refuse("unrounded_q", "the LSE of centred keys needs it"));
+            }
+            None => {}
+        }
+        let kept = centred_lse.as_ref().map(|lse| ("centred_lse", lse));
+        kept.map_or(Ok(()), |lse| problem.out.expect_statistic(lse))?;
+        problem.check_places(device, &[q], &Vec::from_iter(outputs.into_iter().chain(kept)))?;
+        Self::new(device, problem, notes, Role::RestoreOutputs).map(Some)
+    }
+
+    /// `None` if the backward pass needs none.
+    pub fn of_gradients(device: &'a Device, problem: &'a Problem<'a>) -> Result<Option<Self>> {
+        let notes = problem.options().scales.map(|scales| scales.notes(problem));
+        let centred = notes.filter(|[_, k, _]| k.kind == Kind::MxCentred);
+        centred.map(|notes| Self::new(device, problem, notes, Role::RestoreDq)).transpose()
+    }
+
+    fn new(
+        device: &'a Device,
+        problem: &'a Problem<'a>,
+        notes: [Notes<'a>; 3],
+        role: Role,
+    ) -> Result<Self> {
+        let wanted = Wanted { dtype: Dtype::Bf16, ..Wanted::of_inputs(device, problem) };
+        Ok(Self { device, problem, notes, kernel: wanted.shipped(role)? })
+    }
+
+    /// The LSE that the backward pipeline takes.
+    pub fn centred_lse(&self) -> Result<Tensor<'a>> {
+        let lack = || refuse("centred_lse", "the backward pass of centred keys needs it");
+        self.problem.options().centring.centred_lse.ok_or_else(lack)
+    }
+
+    pub fn outputs(&self, out: Tensor, lse: Tensor) -> Result<()> {
+        let Centring { unrounded_q, centred_lse } = self.problem.options().centring;
+        // Without keys, there is no rotation for that of the queries to undo.
+        let [q, k, v] = self.notes;
+        let q = if k.has_vectors() { q } else { q.ignored() };
+        let own = [
+            ("q", heads_first(unrounded_q.unwrap_or(out))?.into()),
+            ("out", heads_first(out)?.into()),
+            ("centred_lse", centred_lse.into()),
+        ];
+        let others = [q.arguments(notes::INPUTS[0])?, v.arguments(notes::INPUTS[2])?];
+        self.launch(lse, &[&own[..], others.as_flattened()].concat())
+    }
+
+    pub fn dq(&self, lse: Tensor, gradients: &Gradients) -> Result<()> {
+        match gradients.dlse {
+            Some(dlse) if !dlse.is_empty() => self
+                .launch(lse, &[("dq", heads_first(gradients.dq)?.into()), ("dlse", dlse.into())]),
+            _ => Ok(()),
+        }
+    }
+
+    fn launch(&self, lse: Tensor, own: &[(&str, Arg)]) -> Result<()> {
+        let Problem { out, k, batch, scale, .. } = *self.problem;
+        let pass = [
+            ("group", ((out.heads / k.heads) as i32).into()),
+            ("head_dim", (out.head_dim as i32).into()),
+            ("scale", scale.into()),
+            ("lse", lse.into()),
+        ];
+        let blocks = out.block_arguments(batch, self.problem.options().q_offsets);
+        let args = [own, &pass, &blocks, &self.notes[1].arguments(notes::INPUTS[1])?].concat();
+        let ctas = out.blocks(batch).iter().product::<usize>() as u32;
+        // SAFETY: the statistics have an element for each row, the notes a record for each head of
+        // each sequence, and the kernel clamps the offsets to the rows.
+        unsafe { self.kernel.launch(self.device, ctas, &args) }
+    }
+}

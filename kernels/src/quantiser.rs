@@ -2,12 +2,14 @@
 
 use tlx_runtime::{Arg, Device, Dtype, Result, Tensor};
 
-use crate::MxScales;
 use crate::checks::{self, Named, refuse};
+use crate::guard::Results;
 use crate::notes::{self, Kind, Notes};
-use crate::problem::{MAX_COUNT, NO_BOUND, Side, heads_first};
+use crate::problem::{MAX_COUNT, NO_BOUND, Problem, Side, heads_first};
 use crate::scales::{PACKED_BYTES, strides};
 use crate::selection::{Build, Role, Wanted};
+use crate::strided::Strided;
+use crate::{Attention, MxScales};
 
 /// Quantises the queries, keys or values of attention, or the gradient of its output.
 ///
@@ -218,7 +220,7 @@ impl<'a> Quantiser<'a> {
             ("mx_stride", stride(mx)),
             ("is_e5m2", is_e5m2.into()),
         ];
-        if self.x.is_empty() { Ok(()) } else { self.convert(device, (kernel, &own), data, notes) }
+        self.guarded(device, self.x, || self.convert(device, (kernel, &own), data, notes))
     }
 
     /// That of FP8's notes.
@@ -301,10 +303,26 @@ impl<'a> Quantiser<'a> {
                 device.zero(**scales)?;
             }
         }
-        if notes.has_vectors() {
-            self.annotate(device, data.dtype(), notes)?;
-        }
-        if self.x.is_empty() { Ok(()) } else { self.convert(device, (kernel, own), data, notes) }
+        self.guarded(device, data, || {
+            if notes.has_vectors() {
+                self.annotate(device, data.dtype(), notes)?;
+            }
+            self.convert(device, (kernel, own), data, notes)
+        })
+    }
+
+    /// Runs `pass`, which writes `result`, and has the offsets checked as attention's are.
+    fn guarded(
+        &self,
+        device: &Device,
+        result: Tensor,
+        pass: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let Some(offsets) = self.offsets else { return pass() };
+        let rows = Attention::new(self.x, self.x, self.x).q_offsets(offsets).k_offsets(offsets);
+        let of_queries = [Strided::vectors(result)?, Strided::default()];
+        let results = Results { of_queries, has_one_side: true, ..Results::default() };
+        Problem::of(&rows)?.guarded(device, &results, pass)
     }
 
     fn annotate(&self, device: &Device, dtype: Dtype, notes: Notes) -> Result<()> {
@@ -346,6 +364,9 @@ impl<'a> Quantiser<'a> {
         data: Tensor,
         notes: Notes,
     ) -> Result<()> {
+        if self.x.is_empty() {
+            return Ok(());
+        }
         let (side, batch) = self.side()?;
         let data = heads_first(data)?.bitcast::<u8>()?;
         let tensors = [("x", heads_first(self.x)?.into()), ("data", data.into())];

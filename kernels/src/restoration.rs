@@ -134,11 +134,11 @@ impl<'a> Restoration<'a> {
     }
 
     fn launch(&self, lse: Tensor, own: &[(&str, Arg)]) -> Result<()> {
-        let Problem { out, k, batch, scale, .. } = *self.problem;
+        let Problem { out, k, batch, .. } = *self.problem;
         let pass = [
             ("group", ((out.heads / k.heads) as i32).into()),
             ("head_dim", (out.head_dim as i32).into()),
-            ("scale", scale.into()),
+            ("scale", self.problem.signed_scale().into()),
             ("lse", lse.into()),
         ];
         let blocks = out.block_arguments(batch, self.problem.options().q_offsets);

@@ -32,6 +32,15 @@ impl Sign {
 }
 
 impl Problem<'_> {
+    /// The caller's scale.
+    pub fn signed_scale(&self) -> f32 {
+        match self.sign {
+            Sign::Negative => -self.scale,
+            Sign::Zero => 0.0,
+            Sign::Positive => self.scale,
+        }
+    }
+
     /// Runs `pass` on a problem that has the same scores, and a positive scale.
     pub fn with_positive_scale(
         &self,

@@ -109,10 +109,17 @@ impl Device {
     /// Waits for the work on the device's stream, and reports any kernel's fault, or one that a
     /// kernel has found in an argument.
     pub fn synchronize(&self) -> Result<()> {
-        if let Backend::Cuda(stream) = &self.0 {
-            stream.synchronize()?;
-        }
+        self.drain()?;
         self.check_alarms()
+    }
+
+    /// Only waits, and leaves a fault in an argument for the next call to report.
+    #[doc(hidden)]
+    pub fn drain(&self) -> Result<()> {
+        match &self.0 {
+            Backend::Cuda(stream) => stream.synchronize(),
+            Backend::Simulator(_) => Ok(()),
+        }
     }
 
     /// The waits at which debug builds have timed out on this GPU. It makes no driver call, so it

@@ -36,7 +36,7 @@ impl Drop for Plan {
     fn drop(&mut self) {
         let streams = self.streams.get_mut().unwrap_or_else(PoisonError::into_inner);
         // A stream that has failed runs nothing more.
-        streams.iter().skip(1).for_each(|(_, device)| _ = device.synchronize());
+        streams.iter().skip(1).for_each(|(_, device)| _ = device.drain());
     }
 }
 

@@ -49,6 +49,10 @@ impl Device {
         self.0.failed_assertion().map(|error| error.to_string())
     }
 
+    fn check_alarms(&self) -> PyResult<()> {
+        self.0.check_alarms().map_err(exception)
+    }
+
     fn synchronize(&self, py: Python, stream: usize) -> PyResult<()> {
         let device = self.on_stream(stream);
         py.detach(|| device.synchronize()).map_err(exception)

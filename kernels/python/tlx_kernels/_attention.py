@@ -170,8 +170,8 @@ def flash_attn_varlen_func(
         k: `[k_tokens, kv_heads, head_dim]`.
         v: Shaped like `k`.
         cu_seqlens_q: int32 `[batch + 1]`, on `q`'s device: where each sequence starts, and where
-            the last ends. Rows outside every sequence get zeros. Wrong offsets never cause an
-            access out of bounds; `tuning(check_offsets=True)` reports them.
+            the last ends. Rows outside every sequence get zeros. If they fall or overrun, the
+            results are NaN, and the next call or `synchronize` raises a `ValueError`.
         cu_seqlens_k: The same for the keys.
         max_seqlen_q: Any number: the kernels need no bound on the lengths.
         max_seqlen_k: Any number gives right results. A true one up to 256 speeds up the backward

@@ -37,6 +37,10 @@ def check(name: str, constants: dict[str, int], device: torch.device) -> bool:
     if family in ("fp8", "mxfp8"):
         found = check_kernel(name, constants, device, _extents(device))
         return all([_is_within(shares, f"{title}: ") for title, shares in found])
+    if direction == "guard":
+        return _reports_bad_offsets(device)
+    if direction == "sign":
+        return _takes_a_negative_scale(device)
     [dtype] = (_DTYPES[word] for word in words if word in _DTYPES)
     head_dim, is_backward, is_pair = constants["head_dim"], direction == "backward", "pair" in words
 
@@ -68,6 +72,27 @@ def check(name: str, constants: dict[str, int], device: torch.device) -> bool:
         with tlx_kernels.tuning(scheduler=scheduler, backward_ctas=2 if is_pair else 1):
             verdicts += [passes(case) for case in _attention_cases(deterministic, device)]
     return all(verdicts)
+
+
+def _reports_bad_offsets(device: torch.device) -> bool:
+    print("offsets that overrun:", end=" ", flush=True)
+    x = torch.randn(40, 2, 64).to(device, torch.bfloat16)
+    offsets = torch.tensor([0, 9, 41], device=device).int()
+    out = tlx_kernels.flash_attn_varlen_func(x, x, x, offsets, offsets, 0, 0)
+    try:
+        tlx_kernels.synchronize()
+    except ValueError as error:
+        print(error, flush=True)
+        return bool(out.isnan().all())
+    print("WRONG: not reported", flush=True)
+    return False
+
+
+def _takes_a_negative_scale(device: torch.device) -> bool:
+    print("a negative scale:", end=" ", flush=True)
+    inputs = [torch.randn(2, 40, 2, 72).to(device, torch.bfloat16).requires_grad_() for _ in "qkv"]
+    ours: Attend = partial(tlx_kernels.flash_attn_func, softmax_scale=-0.1, return_lse=True)
+    return _is_within(_reference.compare(ours, partial(_reference.dense, scale=-0.1), inputs, 0.0))
 
 
 def _is_within(shares: dict[str, float], title: str = "") -> bool:

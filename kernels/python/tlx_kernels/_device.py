@@ -22,6 +22,7 @@ def simulate(
     """Within the block, this thread's calls on CPU tensors run on a simulated card.
 
     A fault that the simulator finds raises `SimulationError`. Ctrl-C ends a simulation at once.
+    The block's end reports what `synchronize` would.
 
     Args:
         arch: `"sm_90a"`, `"sm_100a"` or `"sm_103a"`.
@@ -30,9 +31,11 @@ def simulate(
         allow: The names of rules that kernels may break, such as `"tcgen05-fence"`.
     """
     rules = [allow] if isinstance(allow, str) else list(allow)
-    token = _simulator.set(Device.simulator(arch, seed, sm_count, rules))
+    simulator = Device.simulator(arch, seed, sm_count, rules)
+    token = _simulator.set(simulator)
     try:
         yield
+        simulator.check_alarms()
     finally:
         _simulator.reset(token)
 
@@ -40,11 +43,16 @@ def simulate(
 def synchronize() -> None:
     """Waits for the current stream of each GPU that this package has used.
 
+    If a kernel has found a fault in an argument, such as offsets that fall, it raises a
+    `ValueError` that names it, unless a later call has done so.
+
     If a debug build has trapped, it raises `KernelTimeout`, which names each task, barrier and
     line that waited too long. It does so even after PyTorch has reported the failure.
     """
     for device, gpu in list(_gpus.items()):
         gpu.synchronize(torch.cuda.current_stream(device).cuda_stream)
+    if (simulator := _simulator.get()) is not None:
+        simulator.check_alarms()
 
 
 def default_device() -> torch.device:
@@ -69,9 +77,16 @@ def locate(function: str, name: str, device: torch.device) -> tuple[Device, int]
 
 @atexit.register
 def explain_traps() -> None:
-    """PyTorch usually sees a trap first, and can only call it an unspecified launch failure."""
+    """PyTorch usually sees a trap first, and can only call it an unspecified launch failure.
+
+    A fault in an argument of the last call has had no later one to report it.
+    """
     for gpu in _gpus.values():
         if assertion := gpu.failed_assertion():
             print(f"tlx_kernels: {assertion}", file=sys.stderr)
         for wait in gpu.stalled_waits():
             print(f"tlx_kernels: timed out: {wait}", file=sys.stderr)
+        try:
+            gpu.check_alarms()
+        except ValueError as fault:
+            print(f"tlx_kernels: {fault}", file=sys.stderr)

@@ -80,9 +80,13 @@ def through_mx(x: Tensor, extents: Sequence[int] = (32, 1, 32)) -> Tensor:
     return rounded(x / scales) * scales
 
 
+def _factor(scale: float | None, q: Tensor) -> float:
+    return q.shape[-1] ** -0.5 if scale is None else scale
+
+
 def _scores(q: Tensor, k: Tensor, scale: float | None, causal: bool, window: Window) -> Tensor:
     """`[heads, queries, keys]`."""
-    scores = torch.einsum("qhd,khd->hqk", q, _for_heads(k, q)) * (scale or q.shape[-1] ** -0.5)
+    scores = torch.einsum("qhd,khd->hqk", q, _for_heads(k, q)) * _factor(scale, q)
     return scores.masked_fill(hidden(len(q), len(k), q.device, causal, window), -torch.inf)
 
 
@@ -150,12 +154,12 @@ def backward(
     delta = (out.double() * dout).sum(-1).T - dlse
     dweights = torch.einsum("qhd,khd->hqk", narrow_dout, _for_heads(v, q))
     dscores = through_mx(weights * (dweights - delta[..., None]), (1, 32, 32))
-    dscores = dscores * (scale or q.shape[-1] ** -0.5)
+    dscores = dscores * _factor(scale, q)
     dk = torch.einsum("hqk,qhd->khd", dscores, q)
     dv = torch.einsum("hqk,qhd->khd", through_mx(weights, (1, 32, 1)), narrow_dout)
     groups = (k.shape[1], q.shape[1] // k.shape[1])
     dq = torch.einsum("hqk,khd->qhd", dscores, _for_heads(k, q))
-    through_lse = (dlse * weights.sum(-1)).T[..., None] * (scale or q.shape[-1] ** -0.5)
+    through_lse = (dlse * weights.sum(-1)).T[..., None] * _factor(scale, q)
     dq = dq + through_lse * _for_heads(centre[None], q)
     return [dq, *(torch.unflatten(x, 1, groups).sum(2) for x in (dk, dv))]
 

@@ -90,7 +90,8 @@ def quantise_mxfp8(
         if along not in ("head_dim", "sequence"):
             reason = f'expected "head_dim" or "sequence", found {along!r}'
             raise ValueError(about(FUNCTION, "along", reason))
-        centring = ("keys", *UNCENTRED[1:]) if centre and along == "head_dim" else UNCENTRED
+        centred = flag(FUNCTION, "centre", centre)
+        centring = ("keys", *UNCENTRED[1:]) if centred and along == "head_dim" else UNCENTRED
         data, scales = to_mxfp8(x.detach(), cu_seqlens, 0, along, *centring)
         return data, scales
 

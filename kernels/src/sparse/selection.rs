@@ -5,9 +5,10 @@ use tlx_runtime::{Device, Result, Tensor};
 use super::blocks::{bytes, check_cover};
 use super::{BLOCK, count, elements, has_no_scores, helper, slots};
 use crate::checks::refuse;
+use crate::guard::Results;
 use crate::problem::{NO_BOUND, Problem, heads_first};
 use crate::scratch::Parts;
-use crate::{Attention, offsets};
+use crate::{Attention, Blocks};
 
 /// The length of a pooled vector.
 const HEAD_DIM: usize = 128;
@@ -61,43 +62,10 @@ impl Attention<'_> {
         let (problem, mask) = (Problem::of(self)?, mask.untyped());
         let (written, parts) = (bytes("mask", mask)?, parts(&problem, selection, mask.shape())?);
         problem.check_places(device, &[], &[("mask", &mask)])?;
-        offsets::check_if_asked(device, &problem, false)?;
-        if has_no_scores(&problem) || problem.out.batch.is_none() {
-            // No CTA writes the rows past a sequence's end.
-            device.zero(written)?;
-        }
-        if has_no_scores(&problem) {
-            return Ok(());
-        }
-
-        let (pool, select) = (helper(&format!("pool_{}", problem.dtype))?, helper("select")?);
-        let query_ctas = slots(&problem, problem.out, BLOCK) * problem.q.heads;
-        let key_slots = slots(&problem, problem.k, BLOCK);
-        parts.provide(device, self.options.scratch, |scratch| {
-            let pooled = [
-                ("query_sums", scratch.part::<f32>(QUERY_SUMS)?.into()),
-                ("key_means", scratch.part::<f32>(KEY_MEANS)?.into()),
-                ("key_slots", count(key_slots)),
-                ("looks_back", (problem.window.1 < NO_BOUND).into()),
-            ];
-            let inputs = [("q", heads_first(self.q)?.into()), ("k", heads_first(self.k)?.into())];
-            let args = [&inputs[..], &problem.arguments(), &pooled].concat();
-            let ctas = query_ctas + key_slots * problem.k.heads;
-            // SAFETY: it reads through tensor maps, and the scratch has a vector for each CTA.
-            unsafe { pool.launch(device, [ctas as u32, 1, 1], &args) }?;
-
-            let choice = [
-                ("ratio", selection.ratio.into()),
-                ("keeps_diagonal", selection.keep_diagonal.into()),
-                ("parts", count(selection.query_block / BLOCK)),
-                ("ranks", scratch.part::<u32>(RANKS)?.into()),
-                ("mask", written.into()),
-                ("query_blocks", count(mask.shape()[2])),
-                ("key_blocks", count(mask.shape()[3])),
-            ];
-            let args = [&problem.arguments()[..], &pooled, &choice].concat();
-            // SAFETY: it clamps the offsets to the slots, and its blocks to the mask's extents.
-            unsafe { select.launch(device, [query_ctas as u32, 1, 1], &args) }
+        // The guard holds the sequences against the blocks that the mask has room for.
+        let covered = self.blocks(Blocks::mask(mask).size(selection.query_block, BLOCK));
+        Problem::of(&covered)?.guarded(device, &Results::default(), || {
+            problem.with_positive_scale(device, |it| select(device, it, selection, written, parts))
         })
     }
 
@@ -106,6 +74,55 @@ impl Attention<'_> {
     pub fn select_scratch_bytes(&self, selection: Selection, mask: &[usize]) -> Result<usize> {
         Ok(parts(&Problem::of(self)?, selection, mask)?.bytes())
     }
+}
+
+fn select(
+    device: &Device,
+    problem: &Problem,
+    selection: Selection,
+    mask: Tensor<u8>,
+    parts: Parts<3>,
+) -> Result<()> {
+    if has_no_scores(problem) || problem.out.batch.is_none() {
+        // No CTA writes the rows past a sequence's end.
+        device.zero(mask)?;
+    }
+    if has_no_scores(problem) {
+        return Ok(());
+    }
+
+    let (pool, select) = (helper(&format!("pool_{}", problem.dtype))?, helper("select")?);
+    let query_ctas = slots(problem, problem.out, BLOCK) * problem.q.heads;
+    let key_slots = slots(problem, problem.k, BLOCK);
+    parts.provide(device, problem.options().scratch, |scratch| {
+        let pooled = [
+            ("query_sums", scratch.part::<f32>(QUERY_SUMS)?.into()),
+            ("key_means", scratch.part::<f32>(KEY_MEANS)?.into()),
+            ("key_slots", count(key_slots)),
+            ("looks_back", (problem.window.1 < NO_BOUND).into()),
+        ];
+        let inputs = [
+            ("q", heads_first(problem.inputs.q)?.into()),
+            ("k", heads_first(problem.inputs.k)?.into()),
+        ];
+        let args = [&inputs[..], &problem.arguments(), &pooled].concat();
+        let ctas = query_ctas + key_slots * problem.k.heads;
+        // SAFETY: it reads through tensor maps, and the scratch has a vector for each CTA.
+        unsafe { pool.launch(device, [ctas as u32, 1, 1], &args) }?;
+
+        let choice = [
+            ("ratio", selection.ratio.into()),
+            ("keeps_diagonal", selection.keep_diagonal.into()),
+            ("parts", count(selection.query_block / BLOCK)),
+            ("ranks", scratch.part::<u32>(RANKS)?.into()),
+            ("mask", mask.into()),
+            ("query_blocks", count(mask.shape()[2])),
+            ("key_blocks", count(mask.shape()[3])),
+        ];
+        let args = [&problem.arguments()[..], &pooled, &choice].concat();
+        // SAFETY: it clamps the offsets to the slots, and its blocks to the mask's extents.
+        unsafe { select.launch(device, [query_ctas as u32, 1, 1], &args) }
+    })
 }
 
 /// The scratch, once the selection and the shape of its mask are known to fit.

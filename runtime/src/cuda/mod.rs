@@ -1,10 +1,10 @@
 //! The CUDA backend. Only this module calls the driver.
 
-mod alarm;
 mod capture;
 mod context;
 mod function;
 mod memory;
+mod pinned;
 mod stopwatch;
 mod streams;
 mod tensor_map;

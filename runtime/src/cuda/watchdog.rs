@@ -2,13 +2,13 @@
 //!
 //! A trap leaves the GPU's memory unreadable, so the words lie in pinned host memory.
 
-use std::slice;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cudarc::driver::{DriverError, result, sys};
+use cudarc::driver::DriverError;
 use tlx_abi::Bundle;
 
+use super::pinned;
 use crate::log::Legend;
 use crate::{Error, Result, StalledWait};
 
@@ -29,16 +29,8 @@ impl Watchdogs {
     /// Allocates the words of `bundle` in the current context.
     pub(super) fn add(&self, bundle: &Bundle) -> Result<Arc<Watchdog>, DriverError> {
         let legend = Legend::of(bundle);
-        let count = legend.words().max(1);
-        let mut address = 0;
-        // SAFETY: the allocation holds `count` aligned words, is zeroed before it is viewed, and
-        // is never freed. The GPU writes whole words, which we read only as atomics.
-        let words = unsafe {
-            let host = result::malloc_host(count * 4, sys::CU_MEMHOSTALLOC_DEVICEMAP)?;
-            host.cast::<u32>().write_bytes(0, count);
-            sys::cuMemHostGetDevicePointer_v2(&mut address, host, 0).result()?;
-            slice::from_raw_parts(host.cast(), count)
-        };
+        // SAFETY: the type is an atomic integer.
+        let (words, address) = unsafe { pinned::words::<AtomicU32>(legend.words().max(1)) }?;
         let watchdog = Arc::new(Watchdog { legend, words, address, printing: Mutex::default() });
         self.all().push(watchdog.clone());
         Ok(watchdog)

@@ -67,6 +67,7 @@ pub struct Use {
 #[derive(Clone, Copy)]
 pub struct Checkpoint {
     variables: usize,
+    macros: usize,
     uses: usize,
 }
 
@@ -91,7 +92,12 @@ impl Locals {
 
     pub fn leave(&mut self, depth: usize) {
         self.scope.truncate(depth);
-        self.macros.retain(|defined| defined.depth <= depth);
+    }
+
+    /// Ends the block that began at `start`.
+    pub fn leave_block(&mut self, start: Checkpoint) {
+        self.leave(start.variables);
+        self.macros.truncate(start.macros);
     }
 
     pub fn declare(&mut self, name: Ident, binding: Binding) {
@@ -223,9 +229,9 @@ impl Locals {
                 }
                 invoked.extend(word.is_applied.then_some(word.name));
             }
-            for (index, defined) in self.macros.iter().enumerate() {
-                if invoked.contains(&defined.name) && !followed.contains(&index) {
-                    followed.push(index);
+            for defined in self.macros.iter().rev() {
+                if invoked.contains(&defined.name) && !followed.contains(&defined.name) {
+                    followed.push(defined.name.clone());
                     pending.push((defined.body.clone(), defined.depth));
                 }
             }
@@ -233,7 +239,7 @@ impl Locals {
     }
 
     pub fn checkpoint(&self) -> Checkpoint {
-        Checkpoint { variables: self.scope.len(), uses: self.uses.len() }
+        Checkpoint { variables: self.scope.len(), macros: self.macros.len(), uses: self.uses.len() }
     }
 
     /// What the code since `start` does with the variables declared before it.

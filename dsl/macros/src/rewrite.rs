@@ -60,7 +60,7 @@ struct Rewriter {
 
 impl VisitMut for Rewriter {
     fn visit_block_mut(&mut self, block: &mut Block) {
-        let depth = self.locals.depth();
+        let start = self.locals.checkpoint();
         for mut statement in std::mem::take(&mut block.stmts) {
             if let Stmt::Item(item) = &statement {
                 if let Item::Macro(ItemMacro { ident: Some(name), mac, .. }) = item {
@@ -87,7 +87,7 @@ impl VisitMut for Rewriter {
                 }),
             );
         }
-        self.locals.leave(depth);
+        self.locals.leave_block(start);
     }
 
     fn visit_local_mut(&mut self, Local { pat, init, .. }: &mut Local) {

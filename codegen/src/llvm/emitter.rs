@@ -211,6 +211,12 @@ impl<'c> Emitter<'c> {
         )
     }
 
+    /// Makes LLVM have these `i32`s in registers at this point. Unlike [`Self::pin`], this copies
+    /// none that is used again later.
+    pub fn touch(&self, words: &[V<'c>]) {
+        self.asm("", &vec!["r"; words.len()].join(","), &[], words);
+    }
+
     fn signature(&self, result: Option<Ty<'c>>, arguments: &[V<'c>]) -> FunctionType<'c> {
         let params = Vec::from_iter(arguments.iter().map(|value| value.get_type().into()));
         match result {

@@ -159,7 +159,10 @@ fn pin_registers<'c>(cx: &Lowering<'_, 'c>, dot: &Inst, is_fresh: bool) -> Fence
         return FencedRegisters { sums, fragments: vec![] };
     };
     let words = corners(cx, b, acc).into_iter().flat_map(|corner| fragment(cx, tile, corner));
-    FencedRegisters { sums, fragments: cx.e.pin(&Vec::from_iter(words)) }
+    let fragments = Vec::from_iter(words);
+    // A pin would copy an operand that outlives the dot, and newer ptxas keep the copy and spill.
+    cx.e.touch(&fragments);
+    FencedRegisters { sums, fragments }
 }
 
 /// The first row and the place along the reduced axis of each of a dot's instructions.
@@ -304,7 +307,7 @@ fn wait<'c>(cx: &Lowering<'_, 'c>, pending: usize, values: &[Value]) -> Vec<Regi
     );
     for held in values.iter().filter_map(|value| cx.held.get(value)).filter(|held| !held.is_empty())
     {
-        e.pin(held);
+        e.touch(held);
     }
     values.iter().map(|&value| e.pin(cx.tile(value))).collect()
 }

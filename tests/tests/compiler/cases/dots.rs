@@ -66,6 +66,7 @@ pub fn add(group: &mut Group) {
     group.add("operands_written_by_threads", operands_written_by_threads);
     group.add("chained", chained);
     group.add_for(Sm90a, "two_in_flight", two_in_flight);
+    group.add_for(Sm90a, "lasting_operands", lasting_operands);
     group.add_for(Sm100a, "slices_of_tensor_memory", slices_of_tensor_memory);
     for warps in [4, 8] {
         group.add_for(Sm100a, &format!("tensor_memory_{warps}_warps"), move |case| {
@@ -185,6 +186,23 @@ fn chained(case: &Case) {
     let wanted = xs.dot(&ys).slice(&[0, 16], &[128, 32]).map(Number::cast::<f16>).dot(&zs);
     case.expect_near(near_dot(case.arch, first.to(), c, zeros([128, 16])), wanted, 0.0);
     case.lacks("through shared memory");
+}
+
+/// Left operands in registers that a loop uses again, one of them a constant.
+fn lasting_operands(case: &Case) {
+    #[tlx::device]
+    fn repeat(a: Tile<f16>, b: Smem<f16>, count: I32) -> Tile<f32> {
+        let mut sum: Tile<f32> = zeros([64, 16]);
+        for _ in 0..count {
+            let ones = full([64, 32], 1.0f32).to::<f16>();
+            sum = async_dot_wait(0, async_dot(ones, b, async_dot(a, b, sum)));
+        }
+        sum
+    }
+    let (xs, (b, ys)) = (case.whole::<f16>(&[64, 32], -7..=7), right(case, [32, 16], PLAIN));
+    let of_ones = case.whole::<f16>(&[64, 32], 1..=1).dot(&ys);
+    let wanted = xs.dot(&ys).zip(&of_ones, |x, y| 3.0 * (x + y));
+    case.expect_near(repeat(case.load(&xs), b, case.scalar(3)), wanted, 0.0);
 }
 
 /// Two sums stay in flight around a loop, and one wait gives both.

@@ -93,10 +93,13 @@ impl<'a> Ceilings<'a> {
             Op::Arange(count) => count as u64 - 1,
             Op::Broadcast(tile, _) | Op::Reshape(tile, _) | Op::Item(tile) => self.get(tile),
             Op::Cast(value, _) if self.kernel.types[value].dtype() == Dtype::Bool => 1,
+            Op::Binary(Binary::Sub, a, b) if self.is_constant(a) && self.get(b) <= self.get(a) => {
+                self.get(a)
+            }
             Op::Binary(kind, a, b) => binary(kind, self.get(a), self.get(b))?,
             Op::Select(condition, then, otherwise) => {
                 let wraps = self.wraps(condition, otherwise);
-                self.get(then).max(self.get(otherwise).saturating_sub(wraps.into()))
+                self.given(condition, then).max(self.get(otherwise).saturating_sub(wraps.into()))
             }
             _ => return None,
         })
@@ -111,16 +114,31 @@ impl<'a> Ceilings<'a> {
         };
         let is_term = matches!(defined(next), Some(&Op::Binary(Binary::Add, a, _)) if a == tested);
         (tested == next || is_term)
-            && matches!(defined(limit), Some(Op::Constant(..)))
+            && self.is_constant(limit)
             && self.get(tested) == self.get(limit)
             && self.get(next) != UNKNOWN
+    }
+
+    fn is_constant(&self, value: Value) -> bool {
+        matches!(self.definitions.get(&value), Some(Op::Constant(..)))
+    }
+
+    /// Whether the two are one value, or one step from it by the same number.
+    fn are_equal(&self, a: Value, b: Value) -> bool {
+        let step = |value| match **self.definitions.get(&value)? {
+            Op::Binary(kind, from, by) if self.is_constant(by) && self.get(by) != UNKNOWN => {
+                Some((kind, from, self.get(by)))
+            }
+            _ => None,
+        };
+        a == b || step(a).is_some_and(|first| Some(first) == step(b))
     }
 
     /// The ceiling of `value` wherever `condition` holds.
     fn given(&self, condition: Value, value: Value) -> u64 {
         match (self.definitions.get(&condition), self.get(value)) {
             (Some(&&Op::Compare(Compare::Lt, tested, end)), most)
-                if tested == value && most != UNKNOWN =>
+                if self.are_equal(tested, value) && most != UNKNOWN =>
             {
                 most.min(self.get(end).saturating_sub(1))
             }

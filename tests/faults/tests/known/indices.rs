@@ -117,14 +117,17 @@ fn without_the_rule_a_gather_still_stays_in_its_view() {
 
 /// A cursor over 3 stages that goes back to 0 at `end`, in an inner loop that goes on from the last.
 #[tlx::kernel]
-fn cursor(end: &usize, tests_next: &bool, out: Ptr<f32>) {
+fn cursor(end: &usize, spelling: &usize, out: Ptr<f32>) {
     let (ring, mut slot) = (local_alloc::<f32>([SIDE], 3), val(0));
     for _ in 0..program_id(0) + 2 {
         for _ in 0..program_id(0) + 2 {
             local_store(ring[slot], arange(SIDE).to());
             let next = slot + 1;
-            let wraps = if *tests_next { next.eq(*end) } else { slot.eq(*end as i32 - 1) };
-            slot = select(wraps, 0, next);
+            slot = match spelling {
+                0 => select(next.eq(*end), 0, next),
+                1 => select(slot.eq(*end as i32 - 1), 0, next),
+                _ => select(slot + 1 < *end, next, 0),
+            };
         }
     }
     (out + arange(SIDE)).store(local_load(ring[2]));
@@ -134,20 +137,20 @@ fn cursor(end: &usize, tests_next: &bool, out: Ptr<f32>) {
 fn sweep(end: &usize, out: Ptr<f32>) {
     let ring = local_alloc::<f32>([SIDE], 3);
     for slot in val(0)..*end {
-        local_store(ring[slot], arange(SIDE).to());
+        local_store(ring[2 - slot], arange(SIDE).to());
     }
     (out + arange(SIDE)).store(local_load(ring[2]));
 }
 
 #[test]
 fn only_an_index_that_is_proven_to_fit_goes_unchecked() {
-    let kernels: [fn(&usize) -> _; 3] =
-        [|end| cursor(end, &true), |end| cursor(end, &false), sweep];
+    let kernels: [fn(&usize) -> _; 4] =
+        [|end| cursor(end, &0), |end| cursor(end, &1), |end| cursor(end, &2), sweep];
     for kernel in kernels {
         let sound = Subject::new(Arch::Sm90a, kernel(&3));
         assert!(!sound.gives(&counted(1)).0.ptx.contains("tlx.bounds"));
         for end in [4, 1000] {
-            Subject::new(Arch::Sm90a, kernel(&end)).is_reported(BOUNDS, &["`ring`", "no stage 3"]);
+            Subject::new(Arch::Sm90a, kernel(&end)).is_reported(BOUNDS, &["`ring`", "no stage"]);
         }
     }
 }

@@ -65,7 +65,8 @@ rules! {
     /// Nothing that depends on an unwritten register or cell is stored to global memory, steers a
     /// branch or is the address of a store.
     Uninitialised = "uninitialised",
-    /// An index stays within the stages, barriers or elements that a `tlx.bounds` comment gives it.
+    /// An index stays within the stages, barriers or elements that a `tlx.bounds` comment gives it,
+    /// and a TMA store within its tensor's columns.
     Bounds = "bounds",
 }
 

@@ -65,6 +65,14 @@ impl Region {
         }
     }
 
+    /// Whether a store would write past the tensor's last column.
+    fn is_overrun_by_store(&self) -> bool {
+        let Region::Tile { tensor, .. } = self else { return false };
+        let bytes = |unit| self.runs(unit).iter().map(|(_, run)| run.len()).sum::<usize>();
+        !(tensor.extents[0] * tensor.element.bytes() as u64).is_multiple_of(16)
+            && bytes(16) > bytes(1)
+    }
+
     /// The contiguous parts that exist in memory, each with its bytes' positions in the region.
     ///
     /// A card clips a row only at a multiple of `unit` bytes: 1 in a load, but 16 in a store.
@@ -138,6 +146,9 @@ impl Step<'_, '_> {
                             "a TMA store cannot start at a negative coordinate"
                         );
                         element = Some(tensor.element);
+                        if region.is_overrun_by_store() {
+                            self.report_row_overrun()?;
+                        }
                     }
                     let reduction = reduction.zip(element);
                     let is_valid = reduction.is_none_or(|(operation, ty)| operation.accepts(ty));

@@ -98,6 +98,25 @@ fn stores_and_reductions_are_clipped() {
 }
 
 #[test]
+fn a_store_past_the_last_column_is_reported() {
+    let store_at = |column| {
+        let mut test = Test::new(
+            1,
+            format!(
+                "st.shared.v4.b32 [%smem], {{1, 1, 1, 1}}; fence.proxy.async;
+            cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%map0, {{{column}}}], [%smem];
+            cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
+            ),
+        );
+        test.tensor(0, &[0; 16], &[12], &[8], Swizzle::None);
+        test
+    };
+    store_at(0).gives([]);
+    store_at(16).gives([]);
+    store_at(8).fails(ErrorKind::Rule(Rule::Bounds), "past the tensor's last column");
+}
+
+#[test]
 fn a_load_that_is_not_waited_for_has_not_landed() {
     let mut test =
         Test::new(1, start_load(&[0], 16) + "ld.shared.b32 %r0, [%smem]; st.b32 [%out], %r0;");
@@ -130,6 +149,7 @@ fn a_store_fills_the_last_16_bytes_of_a_row_as_a_card_does() {
         cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;",
     );
     let address = test.tensor(0, &[0x0101; 16], &[7], &[16], Swizzle::None);
+    test.options.allowed.insert(Rule::Bounds);
     test.run().unwrap();
     let mut bytes = [[0; 16]; 2];
     test.memory.read(address, bytes.as_flattened_mut()).unwrap();

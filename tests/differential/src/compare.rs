@@ -3,7 +3,7 @@
 use std::env;
 use std::path::Path;
 
-use tlx_runtime::{Arch, Device};
+use tlx_runtime::{Arch, Device, Rule, SimulatorOptions};
 
 use crate::case::{Bound, Case, Section};
 use crate::record::{self, Outputs};
@@ -12,13 +12,18 @@ use crate::values::Type;
 /// How many differing values are shown for one form.
 const EXAMPLES: usize = 3;
 
+/// The simulated card. Cases store past a tensor's last column on purpose, to see what is written.
+pub fn simulator() -> Device {
+    Device::simulator_with(Arch::Sm90a, SimulatorOptions::default().allow(Rule::Bounds))
+}
+
 /// Prints each form whose results on the simulator are not the card's, then panics if there was one.
 pub fn compare_with_card(cases: &[Case]) {
     let card = match env::var_os("TLX_DIFFERENTIAL_REPLAY") {
         Some(folder) => record::read(Path::new(&folder)),
         None => run_on_card(cases),
     };
-    let simulator = Device::simulator(Arch::Sm90a);
+    let simulator = simulator();
     let (mut forms, mut differing) = (0, 0);
     for case in cases {
         let simulated = case.run(&simulator).expect("the simulator takes the launch");

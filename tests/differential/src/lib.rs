@@ -13,4 +13,4 @@ mod record;
 mod values;
 
 pub use case::Case;
-pub use compare::compare_with_card;
+pub use compare::{compare_with_card, simulator};

@@ -3,8 +3,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use tlx_differential::{Case, forms};
-use tlx_runtime::{Arch, Device};
+use tlx_differential::{Case, forms, simulator};
 
 /// A fault ends a process's use of the card, so run each of these in a process of its own.
 mod gpu {
@@ -25,7 +24,7 @@ mod gpu {
 
 #[test]
 fn the_simulator_runs_every_case() {
-    let device = Device::simulator(Arch::Sm90a);
+    let device = simulator();
     let (mut labels, mut problems) = (HashSet::new(), Vec::new());
     for case in forms::all() {
         match case.run(&device).unwrap() {

@@ -7,11 +7,13 @@ the forward or the backward kernel of its head dim.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 import tlx_kernels
 
@@ -23,6 +25,8 @@ DETERMINISTIC = False
 CANDIDATE = Path(__file__).with_suffix("")
 ARCHS = {(9, 0): "sm_90a", (10, 0): "sm_100a", (10, 3): "sm_103a"}
 
+Attend = Callable[..., Tensor]
+
 
 class Workload(Protocol):
     kind: str
@@ -32,6 +36,12 @@ class Workload(Protocol):
     causal: bool
     window_left: int | None
     broadcast_q: bool
+    has_backward: bool
+    dropout: float
+    softcap: float
+    deterministic: bool
+    fp8: str | None
+    block_size: int
 
 
 class Data(Protocol):
@@ -41,17 +51,22 @@ class Data(Protocol):
     dout: Tensor
     q_offsets: Tensor
     k_offsets: Tensor
+    block_mask: Tensor | None
+    sinu_pos: Tensor | None
+    outs: tuple[Tensor, ...]
+    lses: tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
 class Passes:
     forward: Callable[[], Tensor]
     backward: Callable[[], tuple[Tensor, ...]]
+    note: str
 
 
 def bind(work: Workload, data: Data) -> Passes | None:
-    """Our passes on this workload, or None if we have no kernel for it."""
-    if work.kind == "block" and CANDIDATE.is_dir():
+    """Our passes, or None if no candidate suits. It raises what the library refuses with."""
+    if work.kind not in ("dense", "jagged") and CANDIDATE.is_dir():
         return None
     forward_kernel = backward_kernel = None
     if CANDIDATE.is_dir():
@@ -62,8 +77,9 @@ def bind(work: Workload, data: Data) -> Passes | None:
             return None
     with tlx_kernels.tuning(forward_kernel=forward_kernel):
         plan = _plan(work, data) if SCHEDULER == "plan" else None
-    leaves = [tensor.detach().requires_grad_() for tensor in (data.q, data.k, data.v)]
-    attend = _attention(work, data, *leaves)
+    inputs = (*data.outs, *data.lses) if work.kind == "merge" else (data.q, data.k, data.v)
+    leaves = [tensor.detach().requires_grad_(work.has_backward) for tensor in inputs]
+    attend, note = _attention(work, data), ""
 
     def forward() -> Tensor:
         with tlx_kernels.tuning(
@@ -73,33 +89,58 @@ def bind(work: Workload, data: Data) -> Passes | None:
             forward_kernel=forward_kernel,
             backward_kernel=backward_kernel,
         ):
-            return attend()
+            return attend(*leaves)
 
-    out = forward()
-    return Passes(forward, lambda: torch.autograd.grad(out, leaves, data.dout, retain_graph=True))
+    try:
+        out = forward()
+    except ValueError:
+        dim = -(-max(data.q.shape[-1], data.v.shape[-1]) // 8) * 8
+        if dim == data.q.shape[-1] == data.v.shape[-1]:
+            raise
+        attend, note = partial(_padded, attend, dim), f"padded to {dim}"
+        out = forward()
+    backward = partial(torch.autograd.grad, out, leaves, data.dout, retain_graph=True)
+    return Passes(forward, backward, note)
+
+
+def _padded(attend: Attend, dim: int, *qkv: Tensor) -> Tensor:
+    """What a user does about head dims that the library refuses."""
+    padded = (x if x.shape[-1] == dim else pad(x, (0, dim - x.shape[-1])) for x in qkv)
+    return attend(*padded)[..., : qkv[2].shape[-1]]
 
 
 def _window(work: Workload) -> tuple[int | None, None]:
     return work.window_left, None
 
 
-def _attention(work: Workload, data: Data, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]:
-    causal, window = work.causal, _window(work)
+def _attention(work: Workload, data: Data) -> Attend:
+    if work.kind == "merge":
+        parts = len(data.outs)
+        return lambda *inputs: tlx_kernels.merge_attention(inputs[:parts], inputs[parts:])[0]
+    options: dict[str, Any] = {"softmax_scale": work.head_dim**-0.5, "causal": work.causal}
     if work.kind == "block":
-        return lambda: tlx_kernels.block_attention(q, k, v, data.q_offsets)
+        options |= {"sinu_pos": data.sinu_pos, "block_size": work.block_size}
+        return partial(tlx_kernels.block_attention, offsets=data.q_offsets, **options)
+    options["window_size"] = _window(work)
+    if work.fp8 == "quantising":
+        return partial(tlx_kernels.fp8_attention, **options)
+    if work.fp8 == "quantised":
+        for name, tensor in zip("qkv", (data.q, data.k, data.v), strict=True):
+            options[name], options[f"{name}_descale"] = tlx_kernels.quantise_fp8(tensor)
+        return lambda *_: tlx_kernels.fp8_attention(**options)
+    options["deterministic"] = DETERMINISTIC or work.deterministic
+    if data.block_mask is not None:
+        return partial(tlx_kernels.block_sparse_attention, blocks=data.block_mask, **options)
+    options |= {"dropout_p": work.dropout, "softcap": work.softcap}
     if work.kind == "dense":
-        return lambda: tlx_kernels.flash_attn_func(
-            q, k, v, causal=causal, window_size=window, deterministic=DETERMINISTIC
-        )
+        return partial(tlx_kernels.flash_attn_func, **options)
     q_offsets = data.q_offsets[:2] if work.broadcast_q else data.q_offsets
-    jagged = (q, k, v, q_offsets, data.k_offsets, max(work.q_lengths), max(work.k_lengths))
+    jagged = (q_offsets, data.k_offsets, max(work.q_lengths), max(work.k_lengths))
     if work.broadcast_q:
-        return lambda: tlx_kernels.jagged_flash_attention(
-            *jagged, broadcast_q=True, deterministic=DETERMINISTIC
+        return lambda q, k, v: tlx_kernels.jagged_flash_attention(
+            q, k, v, *jagged, broadcast_q=True, deterministic=options["deterministic"]
         )
-    return lambda: tlx_kernels.flash_attn_varlen_func(
-        *jagged, causal=causal, window_size=window, deterministic=DETERMINISTIC
-    )
+    return lambda q, k, v: tlx_kernels.flash_attn_varlen_func(q, k, v, *jagged, **options)
 
 
 def _plan(work: Workload, data: Data) -> tlx_kernels.Plan:

@@ -14,9 +14,10 @@ import hashlib
 import json
 import os
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from importlib.metadata import distribution, version
 from pathlib import Path
@@ -36,7 +37,7 @@ RUNTIME = "nvidia_cutlass_dsl/cu13/lib/libcuda_dialect_runtime_static.a"
 
 @dataclass(frozen=True)
 class Case:
-    """A bf16 problem: dense if the lengths are ints, varlen if they are lists."""
+    """A problem: dense if the lengths are ints, varlen if they are lists."""
 
     name: str
     seqlen_q: int | Sequence[int]
@@ -48,6 +49,10 @@ class Case:
     causal: bool = False  # aligned to the bottom right corner
     window: Sequence[int | None] = (None, None)  # keys visible to the left and right
     backward: bool = True  # False records the inference forward, which writes no LSE
+    value_dim: int | None = None  # defaults to head_dim
+    dtype: str = "bfloat16"
+    softcap: float = 0.0
+    deterministic: bool = False
 
 
 class _Trace(TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -167,7 +172,7 @@ def _interface(arch: str) -> ModuleType:
 
 def _inputs(case: Case) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """The fake input tensors and the extra arguments of a varlen call."""
-    empty = partial(torch.empty, dtype=torch.bfloat16, device="cuda:0")
+    empty = partial(torch.empty, dtype=getattr(torch, case.dtype), device="cuda:0")
     lens_q, lens_k = case.seqlen_q, case.seqlen_k
     tensors: dict[str, torch.Tensor] = {}
     varlen: dict[str, Any] = {}
@@ -180,10 +185,12 @@ def _inputs(case: Case) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         for name in ("cu_seqlens_q", "cu_seqlens_k"):
             tensors[name] = empty(len(lens_q) + 1, dtype=torch.int32)
         varlen = {**tensors, "max_seqlen_q": max(lens_q), "max_seqlen_k": max(lens_k)}
-    for name in ("q", "dout") if case.backward else ("q",):
-        tensors[name] = empty(*rows_q, case.heads, case.head_dim)
-    for name in ("k", "v"):
-        tensors[name] = empty(*rows_k, case.kv_heads or case.heads, case.head_dim)
+    kv_heads, value_dim = case.kv_heads or case.heads, case.value_dim or case.head_dim
+    tensors["q"] = empty(*rows_q, case.heads, case.head_dim)
+    tensors["k"] = empty(*rows_k, kv_heads, case.head_dim)
+    tensors["v"] = empty(*rows_k, kv_heads, value_dim)
+    if case.backward:
+        tensors["dout"] = empty(*rows_q, case.heads, value_dim)
     return tensors, varlen
 
 
@@ -219,6 +226,7 @@ def record(
         plan["inputs"] = {name: trace.encode(tensor) for name, tensor in inputs.items()}
         left, right = case.window
         options.update(causal=case.causal, window_size_left=left, window_size_right=right)
+        options["softcap"] = case.softcap
         qkv = [inputs[name].requires_grad_(case.backward) for name in "qkv"]
         # The two calls that flash_attn_func and flash_attn_varlen_func make under autograd.
         with torch.no_grad(), trace:
@@ -226,6 +234,7 @@ def record(
             plan["forward"], trace.steps = trace.steps, []
             outputs = {"out": out}
             if case.backward:
+                options["deterministic"] = case.deterministic
                 dq, dk, dv = fa4._flash_attn_bwd(*qkv, out, inputs["dout"], lse, **options)
                 outputs.update(lse=lse, dq=dq, dk=dk, dv=dv)
             plan["backward"] = trace.steps
@@ -244,7 +253,13 @@ def main() -> None:
     parser.add_argument("--keep-ptx", action="store_true", help="keep each kernel's PTX and cubin")
     args = parser.parse_args()
     for case in [Case(**fields) for fields in json.loads(args.cases.read_text())]:
-        print(record(case, args.out_dir, args.arch, args.keep_ptx), flush=True)
+        for attempt in [case, replace(case, backward=False)] if case.backward else [case]:
+            try:
+                print(record(attempt, args.out_dir, args.arch, args.keep_ptx), flush=True)
+                break
+            except Exception as error:  # it refuses with assertions and its compiler's errors
+                lacking = "backward" if attempt.backward else "forward"
+                print(f"{case.name} has no {lacking} pass: {error}"[:200], file=sys.stderr)
 
 
 if __name__ == "__main__":

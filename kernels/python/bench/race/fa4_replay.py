@@ -89,6 +89,7 @@ class Replay:
         self.outputs: dict[str, Tensor] = {name: view(s) for name, s in plan["outputs"].items()}
         self._forward = [bind(step) for step in plan["forward"]]
         self._backward = [bind(step) for step in plan["backward"]]
+        self.has_backward = bool(self._backward)
         self._ran_forward = False
 
     def forward(self) -> Tensor:

@@ -1,108 +1,93 @@
-"""The contestants. Each `bind(work, data)` returns its passes, or None where it has no kernel."""
+"""The peers. Each is a `Bind`, and runs an FP8 workload in its 16-bit type."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 
+import fa4_cases
 import torch
+from inputs import Data, offsets
+from passes import Attend, Bind, Passes, padding, per_sequence_q, summing_dq, through_autograd
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from workloads import Workload
+from workloads import SHORT, Workload
 
 BUILT = Path(__file__).parent / "built"
 
 
-@dataclass(frozen=True)
-class Data:
-    """Random inputs. With `broadcast_q`, `q` is the one shared sequence."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    dout: Tensor
-    q_offsets: Tensor  # int32 prefix sums of the workload's lengths; also the output's offsets
-    k_offsets: Tensor
-
-
-@dataclass(frozen=True)
-class Passes:
-    """`forward()` returns O; `backward()` returns (dQ, dK, dV), shaped like the inputs."""
-
-    forward: Callable[[], Tensor]
-    backward: Callable[[], tuple[Tensor, ...]] | None = None
-
-
-def offsets(lengths: list[int] | tuple[int, ...]) -> Tensor:
-    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cuda")
-
-
-def through_autograd(attend: Callable[..., Tensor], q: Tensor, data: Data) -> Passes:
-    """Passes of a differentiable `attend(q, k, v)`."""
-    leaves = [t.detach().requires_grad_() for t in (q, data.k, data.v)]
-    out = attend(*leaves)
-    return Passes(
-        lambda: attend(*leaves),
-        lambda: torch.autograd.grad(out, leaves, data.dout, retain_graph=True),
-    )
-
-
-def _per_sequence_q(work: Workload, data: Data) -> Tensor:
-    """No peer shares a query, so each gets a copy per sequence, made outside the timing."""
-    return data.q.repeat(len(work.q_lengths), 1, 1) if work.broadcast_q else data.q
-
-
-def _summing_dq(work: Workload, data: Data, passes: Passes) -> Passes:
-    if not work.broadcast_q or (backward := passes.backward) is None:
-        return passes
-
-    def summed() -> tuple[Tensor, ...]:
-        dq, dk, dv = backward()
-        return dq.view(-1, *data.q.shape).sum(0), dk, dv
-
-    return Passes(passes.forward, summed)
-
-
 def cudnn(work: Workload, data: Data) -> Passes | None:
-    """Through PyTorch where it can: it has no window, and plans jagged input anew on each call."""
-    if work.kind != "dense" or work.window_left is not None:
-        from cudnn_ragged import Attention, Unsupported
+    """Through PyTorch where that serves. It has no window, determinism or bottom-right mask, plans
+    jagged input anew on each call, and takes a poor plan for short sequences."""
+    if not work.is_flash or work.softcap:
+        return None
+    is_common = (
+        work.kind == "dense"
+        and work.q_lengths == work.k_lengths
+        and work.longest > SHORT
+        and work.window_left is None
+        and work.own_value_dim is None
+        and not work.deterministic
+    )
+    if not is_common and not work.dropout:
+        from cudnn_graphs import Attention
 
-        try:
-            graphs = Attention(work, _per_sequence_q(work, data), data.k, data.v, data.dout)
-        except Unsupported:
-            return None
-        return _summing_dq(work, data, Passes(graphs.forward, graphs.backward))
+        graphs = Attention(work, per_sequence_q(work, data), data.k, data.v, data.dout)
+        return Passes(graphs.forward, summing_dq(work, data, graphs.backward), graphs.choices)
 
     def attend(*qkv: Tensor) -> Tensor:
         q, k, v = (t.transpose(1, 2) for t in qkv)
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, is_causal=work.causal, enable_gqa=work.heads != work.kv_heads
+                *(q, k, v, None, work.dropout, work.causal),
+                scale=work.head_dim**-0.5,
+                enable_gqa=work.heads != work.kv_heads,
             ).transpose(1, 2)
 
-    return through_autograd(attend, data.q, data)
+    return through_autograd(padding(attend, work), work, data)
 
 
-def fa2(work: Workload, data: Data) -> Passes:
-    """The FlashAttention-2 that ships in PyTorch."""
+def fa2_attention(work: Workload) -> Attend:
     nq, nk = work.segments()
-    cuts = (None, None) if work.kind == "dense" else (offsets(nq), offsets(nk))
-    rest = (*cuts, max(nq), max(nk), 0.0, work.causal, False)
-    window = (
-        {}
-        if work.window_left is None
-        else {"window_size_left": work.window_left, "window_size_right": 0}
-    )
-    passes = through_autograd(
-        lambda *qkv: torch.ops.aten._flash_attention_forward(*qkv, *rest, **window)[0],
-        _per_sequence_q(work, data),
-        data,
-    )
-    return _summing_dq(work, data, passes)
+    cuts = (offsets(nq), offsets(nk)) if work.is_packed else (None, None)
+    rest = (*cuts, max(nq), max(nk), work.dropout, work.causal, False)
+    options = {"scale": work.head_dim**-0.5}
+    if work.window_left is not None:
+        options |= {"window_size_left": work.window_left, "window_size_right": 0}
+    forward = partial(torch.ops.aten._flash_attention_forward, **options)
+    return padding(lambda *qkv: forward(*qkv, *rest)[0], work)
+
+
+def fa2(work: Workload, data: Data) -> Passes | None:
+    """The FlashAttention-2 that ships in PyTorch."""
+    if not work.is_flash or work.softcap:
+        return None
+    passes = through_autograd(fa2_attention(work), work, data)
+    if not work.deterministic or (backward := passes.backward) is None:
+        return passes
+
+    def deterministic() -> tuple[Tensor, ...]:
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        torch.use_deterministic_algorithms(True)
+        try:
+            return backward()
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    return replace(passes, backward=deterministic)
+
+
+def fa3(work: Workload, data: Data) -> Passes | None:
+    """This build of FlashAttention-3 has no dropout or soft cap."""
+    from fa3 import attention, is_loaded
+
+    if not work.is_flash or work.dropout or work.softcap or not is_loaded():
+        return None
+    attend, splits = attention(work)
+    if (work.head_dim, work.value_dim) != (192, 128):
+        attend = padding(attend, work)
+    return replace(through_autograd(attend, work, data), choices=[splits])
 
 
 def _is_prepared(peer: str) -> bool:
@@ -112,13 +97,15 @@ def _is_prepared(peer: str) -> bool:
 
 def fa4(work: Workload, data: Data) -> Passes | None:
     """FlashAttention-4 if it is installed, or else its kernels as `prepare` recorded them."""
+    if not fa4_cases.suits(work):
+        return None
     try:
         from flash_attn import cute
     except ImportError:
         return _recorded_fa4(work, data) if _is_prepared("fa4") else None
 
     attend = cute.flash_attn_func
-    if work.kind != "dense":
+    if work.is_packed:
         nq, nk = work.segments()
         cuts = {"cu_seqlens_q": offsets(nq), "cu_seqlens_k": offsets(nk)}
         attend = partial(
@@ -126,28 +113,27 @@ def fa4(work: Workload, data: Data) -> Passes | None:
         )
     window = (work.window_left, None if work.window_left is None else 0)
     attend = partial(attend, causal=work.causal, window_size=window)
-    passes = through_autograd(lambda *qkv: attend(*qkv)[0], _per_sequence_q(work, data), data)
-    return _summing_dq(work, data, passes)
+    attend = partial(attend, softcap=work.softcap, deterministic=work.deterministic)
+    return through_autograd(lambda *qkv: attend(*qkv)[0], work, data)
 
 
 def _recorded_fa4(work: Workload, data: Data) -> Passes:
     from fa4_replay import Replay
 
-    cuts = () if work.kind == "dense" else tuple(offsets(n) for n in work.segments())
-    replay = Replay(
-        BUILT / "fa4" / f"{work.name.replace('/', '_')}.json",
-        _per_sequence_q(work, data),
-        data.k,
-        data.v,
-        data.dout,
-        *cuts,
-    )
-    return _summing_dq(work, data, Passes(replay.forward, replay.backward))
+    recording = BUILT / "fa4" / f"{fa4_cases.recording_name(work)}.json"
+    if not recording.exists():
+        raise NotImplementedError("not built: it refused, or `prepare` was not given this seed")
+    cuts = [offsets(lengths) for lengths in work.segments()] if work.is_packed else []
+    replay = Replay(recording, per_sequence_q(work, data), data.k, data.v, data.dout, *cuts)
+    backward = summing_dq(work, data, replay.backward) if replay.has_backward else None
+    return Passes(replay.forward, backward)
 
 
 def tlx(work: Workload, data: Data) -> Passes | None:
     """TLX's own Hopper forward. It wants heads before rows; that copy is outside the timing."""
-    if work.kind != "dense" or work.causal or work.head_dim != 128 or not _is_prepared("tlx"):
+    lengths, heads = work.q_lengths, work.heads
+    suits = work == Workload(work.name, "dense", lengths, lengths, heads, heads, 128)
+    if not suits or work.longest % 128 or not _is_prepared("tlx"):
         return None
     from tlx_launch import prepare
 
@@ -156,4 +142,13 @@ def tlx(work: Workload, data: Data) -> Passes | None:
     return Passes(lambda: run().transpose(1, 2))
 
 
-PEERS = {peer.__name__: peer for peer in (cudnn, fa4, tlx, fa2)}
+def flex(work: Workload, data: Data) -> Passes | None:
+    """FlexAttention, only for sparse attention, which no other peer runs here."""
+    if data.block_mask is None:
+        return None
+    from flex import attention
+
+    return through_autograd(attention(work, data.block_mask), work, data)
+
+
+PEERS: dict[str, Bind] = {peer.__name__: peer for peer in (cudnn, fa4, fa3, tlx, fa2, flex)}

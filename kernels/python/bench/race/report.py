@@ -3,28 +3,23 @@
 python3 report.py chart.svg race.json [more.json ...]
 """
 
-import json
 import statistics
 import sys
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
-PASSES = {"fwd": "forward", "bwd": "backward"}
+from results import PASSES, PEER_TITLES, Record, Row
+
 COLOURS = {"fwd": "#2a78d6", "bwd": "#e8833a"}
-PEERS = {"cudnn": "cuDNN", "fa4": "FA4", "tlx": "TLX", "fa2": "FA2"}
 
-Row = dict[str, Any]
 Results = dict[str, dict[str, Row]]
 """By workload and pass."""
 
 
-def best_peer(row: Row) -> str:
-    return min((name for name in PEERS if name in row["ms"]), key=lambda name: row["ms"][name])
-
-
 def ratio(row: Row) -> float:
-    return float(row["ms"][best_peer(row)] / row["ms"]["ours"])
+    if (value := row.ratio("ours")) is None:
+        raise SystemExit(f"{row.title} lacks a right result of ours, or of any peer")
+    return value
 
 
 def table(results: Results) -> str:
@@ -37,9 +32,9 @@ def table(results: Results) -> str:
         for name, rows in own.items():
             cells = [f"`{name}`"]
             for row in map(rows.__getitem__, PASSES):
-                peer = best_peer(row)
-                cells += [f"{row['ms']['ours']:.3f}", f"{PEERS[peer]} {row['ms'][peer]:.3f}"]
-                cells.append(f"{ratio(row):.2f}")
+                speed, peer = ratio(row), str(row.best_peer())
+                cells += [f"{row.ms['ours']:.3f}", f"{PEER_TITLES[peer]} {row.ms[peer]:.3f}"]
+                cells.append(f"{speed:.2f}")
             lines.append(f"| {' | '.join(cells)} |")
         means = (statistics.geometric_mean(ratio(it[p]) for it in own.values()) for p in PASSES)
         lines.append(f"| geometric mean |{''.join(f' | | **{mean:.2f}** |' for mean in means)}")
@@ -72,9 +67,9 @@ def chart(results: Results, card: str) -> str:
 
 
 if __name__ == "__main__":
-    runs = [json.loads(Path(path).read_text()) for path in sys.argv[2:]]
+    runs = [Record.load(Path(path)) for path in sys.argv[2:]]
     results: Results = defaultdict(dict)
-    for row in (row for run in runs for row in run["rows"]):
-        results[row["workload"]][row["pass"]] = row
-    Path(sys.argv[1]).write_text(chart(results, runs[0]["card"]))
+    for row in (row for run in runs for row in run.rows):
+        results[row.work.name][row.which] = row
+    Path(sys.argv[1]).write_text(chart(results, runs[0].card))
     print(table(results))

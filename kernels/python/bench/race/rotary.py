@@ -8,8 +8,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
+from inputs import make_data
 from peers import fa2
-from race import make_data
+from reference import rotate
 from timing import milliseconds
 from torch import Tensor
 from workloads import Workload, select, uniform_lengths
@@ -19,16 +20,10 @@ from tlx_kernels import block_attention
 SEQUENCES, HEADS, DIM = 1152, 3, 128
 
 
-def rotate(x: Tensor, sinu_pos: Tensor) -> Tensor:
-    sin, cos = sinu_pos[:, None].chunk(2, -1)
-    a, b = x[..., ::2], x[..., 1::2]
-    return torch.stack((a * cos - b * sin, b * cos + a * sin), -1).flatten(-2)
-
-
 def time_backward(work: Workload) -> None:
-    data = make_data(work)
-    angles = torch.rand(len(data.q), DIM // 2, device="cuda") * 6.3
-    table = torch.cat([angles.sin(), angles.cos()], -1).to(data.q.dtype)
+    data = make_data(replace(work, rotary=True))
+    table = data.sinu_pos
+    assert table is not None
     leaves = [tensor.requires_grad_() for tensor in (data.q, data.k, data.v)]
 
     def backward(inputs: list[Tensor], sinu_pos: Tensor | None = None) -> Callable[[], object]:
@@ -57,9 +52,10 @@ def compare_dq(work: Workload) -> None:
     [exact] = torch.autograd.grad(out.transpose(1, 2).flatten(0, 1), q, data.dout.float())
     exact = exact.transpose(1, 2).flatten(0, 1)
     ours = block_attention(leaves[0], leaves[1], leaves[2], data.q_offsets)
-    theirs = fa2(work, data).backward
+    theirs = fa2(work, data)
     assert theirs is not None
-    found = {"ours": torch.autograd.grad(ours, leaves, data.dout)[0], "fa2": theirs()[0]}
+    assert theirs.backward is not None
+    found = {"ours": torch.autograd.grad(ours, leaves, data.dout)[0], "fa2": theirs.backward()[0]}
     for name, dq in found.items():
         ratio = 20 * (exact.norm() / (dq - exact).norm()).log10()
         print(f"  {name}: largest dQ error {(dq - exact).abs().max():.2e}, {ratio:.1f} dB")

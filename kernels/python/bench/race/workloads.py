@@ -1,56 +1,142 @@
-"""The named attention workloads that speed is judged on. All are bfloat16."""
+"""What a workload is, and the race's fixed ones. `wide.py` draws more from a seed."""
 
 from __future__ import annotations
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from statistics import NormalDist
 
-BLOCK = 64
+SPARSE_BLOCK = 128
+SHORT = 256  # the most tokens of a short sequence
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Dense tensors are [batch, length, heads, dim]; jagged and block ones [tokens, heads, dim]."""
+    """Jagged and block tensors are [tokens, heads, dim], and others [batch, length, heads, dim]."""
 
     name: str
-    kind: str  # "dense", "jagged" or "block"
+    kind: str  # "dense", "jagged", "block", "sparse" or "merge"
     q_lengths: tuple[int, ...]
     k_lengths: tuple[int, ...]
     heads: int
     kv_heads: int
     head_dim: int
-    causal: bool = False
+    causal: bool = False  # the last query stands at the last key
     window_left: int | None = None  # with causal: a row sees itself and this many earlier keys
     broadcast_q: bool = False  # one query sequence, shared by the whole batch
+    own_value_dim: int | None = None
+    dtype: str = "bfloat16"
+    has_backward: bool = True
+    dropout: float = 0.0
+    softcap: float = 0.0
+    deterministic: bool = False
+    fp8: str | None = None  # "quantised" before the timing, or "quantising" within it
+    block_size: int = 64  # of block attention
+    rotary: bool = False  # of block attention
+    density: float = 1.0  # of sparse attention: the share of its visible blocks that a row keeps
+    parts: int = 0  # of a merge
+
+    @property
+    def family(self) -> str:
+        return self.name.split("/")[0]
+
+    @property
+    def value_dim(self) -> int:
+        return self.own_value_dim or self.head_dim
+
+    @property
+    def is_packed(self) -> bool:
+        return self.kind in ("jagged", "block")
+
+    @property
+    def longest(self) -> int:
+        return max(*self.q_lengths, *self.k_lengths)
+
+    @property
+    def is_flash(self) -> bool:
+        """Whether flash-attn's interface can state it."""
+        return self.kind not in ("sparse", "merge") and not self.rotary
+
+    def plain(self) -> Workload:
+        """The same problem without the options that trade speed for precision or determinism."""
+        return replace(self, deterministic=False, fp8=None)
 
     def segments(self) -> tuple[list[int], list[int]]:
         """Query and key lengths of the independent attention problems."""
         if self.kind != "block":
             return list(self.q_lengths), list(self.k_lengths)
-        cut = [min(BLOCK, n - at) for n in self.q_lengths for at in range(0, n, BLOCK)]
+        size = self.block_size
+        cut = [min(size, n - at) for n in self.q_lengths for at in range(0, n, size)]
         return cut, cut
 
-    def flops(self, backward: bool) -> float:
-        """Multiply-adds on visible scores only, times two; 2.5 times that for the backward."""
-        pairs = 0
-        for nq, nk in zip(*self.segments(), strict=True):
-            if self.causal:  # every causal workload has nq == nk
-                seen = nk if self.window_left is None else min(nk, self.window_left + 1)
-                pairs += seen * (seen + 1) // 2 + (nq - seen) * seen
-            else:
-                pairs += nq * nk
-        return 4 * pairs * self.heads * self.head_dim * (2.5 if backward else 1)
+    def kept_blocks(self) -> list[int]:
+        """Of sparse attention: how many blocks of keys each block of queries sees."""
+        count = self.k_lengths[0] // SPARSE_BLOCK
+        return [math.ceil(self.density * (i + 1 if self.causal else count)) for i in range(count)]
+
+    def _visible_scores(self, queries: int, keys: int) -> int:
+        if self.kind == "sparse":  # the diagonal's blocks are always kept
+            hidden = queries * (SPARSE_BLOCK - 1) // 2 if self.causal else 0
+            return sum(self.kept_blocks()) * SPARSE_BLOCK**2 - hidden
+        if not self.causal:
+            return queries * keys
+
+        def of_square(rows: int) -> int:
+            seen = rows if self.window_left is None else min(rows, self.window_left + 1)
+            return seen * (seen + 1) // 2 + (rows - seen) * seen
+
+        return of_square(keys) - of_square(max(0, keys - queries))
+
+    def flops(self, backward: bool) -> int:
+        """Multiply-adds on visible scores only, times two: of two products, or of five."""
+        if self.kind == "merge":
+            return 0
+        scores = sum(map(self._visible_scores, *self.segments())) * self.heads
+        of_keys, of_values = (3, 2) if backward else (1, 1)
+        return 2 * scores * (of_keys * self.head_dim + of_values * self.value_dim)
 
     def bytes_moved(self, backward: bool) -> int:
-        """The least traffic: Q, K, V in and O out; or Q, K, V, dO in and dQ, dK, dV out."""
-        row = 2 * self.head_dim
-        out = sum(self.q_lengths) * self.heads * row
-        q = out // len(self.q_lengths) if self.broadcast_q else out
-        kv = 2 * sum(self.k_lengths) * self.kv_heads * row
-        return (q + kv) * (2 if backward else 1) + out
+        """The least traffic: the inputs and O; or the inputs, dO and the inputs' gradients."""
+        rows = sum(self.q_lengths) * self.heads
+        once = 2 * rows * self.value_dim
+        if self.kind == "merge":
+            once += 4 * rows
+            inputs = self.parts * once
+        else:
+            q = rows * self.head_dim // (len(self.q_lengths) if self.broadcast_q else 1)
+            kv = sum(self.k_lengths) * self.kv_heads * (self.head_dim + self.value_dim)
+            inputs = (q + kv) * (1 if self.fp8 == "quantised" else 2)
+        if self.rotary:
+            once += 2 * sum(self.q_lengths) * self.head_dim
+        return inputs * (2 if backward else 1) + once
+
+    def describe(self) -> str:
+        """Batch x queries x keys, heads / KV heads, head dim, and options."""
+
+        def span(lengths: tuple[int, ...]) -> str:
+            return " to ".join(map(str, sorted({min(lengths), max(lengths)})))
+
+        sides = [self.q_lengths] + [self.k_lengths] * (self.k_lengths != self.q_lengths)
+        words = [
+            " x ".join([str(len(self.q_lengths)), *map(span, sides)]),
+            f"{self.heads} / {self.kv_heads}",
+            f"{self.head_dim}" + f" with values of {self.value_dim}" * bool(self.own_value_dim),
+            "causal" * self.causal,
+            f"window {self.window_left}" * (self.window_left is not None),
+            "shared query" * self.broadcast_q,
+            "fp16" * (self.dtype == "float16"),
+            f"dropout {self.dropout}" * bool(self.dropout),
+            f"cap {self.softcap:g}" * bool(self.softcap),
+            "deterministic" * self.deterministic,
+            f"FP8, {self.fp8}" * bool(self.fp8),
+            f"blocks of {self.block_size}" * (self.kind == "block"),
+            "rotary" * self.rotary,
+            f"density {self.density}" * (self.kind == "sparse"),
+            f"{self.parts} parts" * bool(self.parts),
+        ]
+        return ", ".join(filter(None, words))
 
 
 def _dense(
@@ -82,7 +168,7 @@ def uniform_lengths(rng: random.Random, batch: int, longest: int, fill: float) -
     return tuple(rng.randint(low, high) for _ in range(batch))
 
 
-def _long_tailed(rng: random.Random, batch: int) -> tuple[int, ...]:
+def long_tailed(rng: random.Random, batch: int) -> tuple[int, ...]:
     """Log-normal document lengths, one from each quantile, so that every seed has like work."""
     quantiles = [(i + rng.uniform(0.3, 0.7)) / batch for i in rng.sample(range(batch), batch)]
     return tuple(min(8192, 1 + int(math.exp(NormalDist(6.2, 1.3).inv_cdf(p)))) for p in quantiles)
@@ -113,16 +199,17 @@ def all_workloads(seed: int = 0) -> list[Workload]:
                 broadcast_q=True,
             )
         )
-    tail = _long_tailed(rng, 64)
+    tail = long_tailed(rng, 64)
     works.append(Workload("jagged/packed-causal", "jagged", tail, tail, 16, 16, 128, causal=True))
     lengths = uniform_lengths(rng, 1152, 2000, 0.7)
     works += [Workload(f"block/d{dim}", "block", lengths, lengths, 4, 4, dim) for dim in (128, 64)]
     return works
 
 
-def select(patterns: list[str], seed: int = 0) -> list[Workload]:
+def select(patterns: list[str], among: list[Workload] | None = None) -> list[Workload]:
     """The workloads whose names match any shell pattern, such as 'dense/d128*'."""
-    chosen = [w for w in all_workloads(seed) if any(fnmatch(w.name, p) for p in patterns or ["*"])]
+    works = among or all_workloads()
+    chosen = [work for work in works if any(fnmatch(work.name, it) for it in patterns or ["*"])]
     if not chosen:
         raise SystemExit(f"no workload matches {patterns}")
     return chosen

@@ -1,8 +1,8 @@
-"""cuDNN attention on packed sequences or with a sliding window, through graphs built once."""
+"""cuDNN attention through its own graphs, each built once."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
 from itertools import accumulate
@@ -10,11 +10,12 @@ from typing import Any
 
 import cudnn
 import torch
-from timing import timing_events
+from timing import Fastest
 from torch import Tensor
 from workloads import Workload
 
 Unsupported = cudnn.cudnnGraphNotSupportedError
+TYPES = {"bfloat16": cudnn.data_type.BFLOAT16, "float16": cudnn.data_type.HALF}
 
 
 @cache
@@ -23,33 +24,25 @@ def _handle() -> int:
     return handle
 
 
-def _milliseconds(call: Callable[[], None]) -> float:
-    start, end = timing_events()
-    for event in (start, end):  # the first five calls warm up
-        for _ in range(5):
-            call()
-        event.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / 5
-
-
 class _Graph:
     """One pass. Its tensors are [tokens, heads, width] in memory, or the dense equivalent."""
 
     def __init__(self, work: Workload) -> None:
         self.graph = cudnn.pygraph(
             handle=_handle(),
-            io_data_type=cudnn.data_type.BFLOAT16,
+            io_data_type=TYPES[work.dtype],
             intermediate_data_type=cudnn.data_type.FLOAT,
             compute_data_type=cudnn.data_type.FLOAT,
         )
-        self._ragged = work.kind != "dense"
+        self._ragged = work.is_packed
         self._nodes: list[Any] = []
         self._indices: dict[Any, Tensor] = {}
         self._offsets: dict[int, Any] = {}  # by `like`, so that a gradient shares its tensor's
         self.options: dict[str, Any] = {"attn_scale": work.head_dim**-0.5}
         if work.causal:
             self.options["diagonal_band_right_bound"] = 0
+            if work.q_lengths != work.k_lengths:
+                self.options["diagonal_alignment"] = cudnn.diagonal_alignment.BOTTOM_RIGHT
         if work.window_left is not None:  # cuDNN counts the row's own key
             self.options["diagonal_band_left_bound"] = work.window_left + 1
         if self._ragged:
@@ -83,8 +76,8 @@ class _Graph:
         self._nodes.append(node)
         return node
 
-    def build(self) -> Callable[..., None]:
-        """The first call keeps the fastest plan: cuDNN's own choice is poor on short sequences."""
+    def build(self) -> list[Callable[..., None]]:
+        """Every plan, as cuDNN's own choice is poor on short sequences."""
         graph = self.graph
         graph.validate()
         graph.build_operation_graph()
@@ -101,7 +94,7 @@ class _Graph:
         if not plans:
             raise Unsupported("no plan builds")
 
-        def launch(tensors: tuple[Tensor, ...], plan: int) -> None:
+        def launch(plan: int, *tensors: Tensor) -> None:
             size = graph.get_workspace_size_plan_at_index(plan)
             cudnn.set_stream(_handle(), torch.cuda.current_stream().cuda_stream)
             graph.execute_plan_at_index(
@@ -111,54 +104,71 @@ class _Graph:
                 _handle(),
             )
 
-        def run(*tensors: Tensor) -> None:
-            if len(plans) > 1:
-                plans[:] = [
-                    min(plans, key=lambda plan: _milliseconds(partial(launch, tensors, plan)))
-                ]
-            launch(tensors, plans[0])
+        return [partial(launch, plan) for plan in plans]
 
-        return run
+
+def _rounded_total(lengths: list[int]) -> int:
+    return -(-sum(lengths) // 64) * 64
+
+
+@cache
+def _plans(work: Workload, backward: bool) -> list[Callable[..., None]]:
+    """cuDNN wants lengths and offsets in elements; those are made here, outside the timing."""
+    nq, nk = work.segments()
+    like = partial(torch.empty, dtype=getattr(torch, work.dtype), device="meta")
+    inputs = [
+        (like(work.heads, work.head_dim), nq),
+        (like(work.kv_heads, work.head_dim), nk),
+        (like(work.kv_heads, work.value_dim), nk),
+    ]
+    out = (like(work.heads, work.value_dim), nq)
+    saved = [out, (like(work.heads, 1, dtype=torch.float32), nq)]
+    built = _Graph(work)
+    options = built.options
+    if backward:
+        if work.is_packed:  # or the scratch is sized as if every sequence were the longest
+            options["max_total_seq_len_q"] = _rounded_total(nq)
+            options["max_total_seq_len_kv"] = _rounded_total(nk)
+        nodes = [built.declare(*it) for it in (*inputs, out, *saved)]
+        options["use_deterministic_algorithm"] = work.deterministic
+        outputs, results = inputs, built.graph.sdpa_backward(*nodes, **options)
+    else:
+        nodes = [built.declare(*it) for it in inputs]
+        outputs, results = saved, built.graph.sdpa(*nodes, generate_stats=True, **options)
+    for output, node in zip(outputs, results, strict=True):
+        built.declare(*output, node)
+    return built.build()
 
 
 class Attention:
-    """Both passes on contiguous tensors; raises `Unsupported` where cuDNN has no kernel.
-
-    cuDNN wants lengths and offsets in elements; those are made here, outside the timing.
-    """
+    """Both passes on contiguous tensors. Each raises `NotImplementedError` if it has no kernel."""
 
     def __init__(self, work: Workload, q: Tensor, k: Tensor, v: Tensor, dout: Tensor) -> None:
-        nq, nk = work.segments()
-        total_q, total_k = (-(-sum(lengths) // 64) * 64 for lengths in (nq, nk))
-        self._qkv, self._dout, self._out = (q, k, v), dout, torch.empty_like(q)
-        self._stats = torch.empty(total_q, work.heads, 1, dtype=torch.float32, device="cuda")
-        inputs, saved = [(q, nq), (k, nk), (v, nk)], [(dout, nq), (self._stats, nq)]
+        self._work, self._qkv, self._dout, self._out = work, (q, k, v), dout, torch.empty_like(dout)
+        rows = _rounded_total(work.segments()[0])
+        self._stats = torch.empty(rows, work.heads, 1, dtype=torch.float32, device="cuda")
+        self._passes: dict[bool, Fastest] = {}
 
-        fwd = _Graph(work)
-        results = fwd.graph.sdpa(
-            *(fwd.declare(*t) for t in inputs), generate_stats=True, **fwd.options
-        )
-        for t, node in zip(saved, results, strict=True):
-            fwd.declare(*t, node)
-        self._forward = fwd.build()
+    @property
+    def choices(self) -> Iterable[Fastest]:
+        """A live view: a pass joins it when it first runs."""
+        return self._passes.values()
 
-        bwd = _Graph(work)
-        if work.kind != "dense":  # or the scratch is sized as if every sequence were the longest
-            bwd.options |= {"max_total_seq_len_q": total_q, "max_total_seq_len_kv": total_k}
-        results = bwd.graph.sdpa_backward(
-            *(bwd.declare(*t) for t in (*inputs, (dout, nq), *saved)), **bwd.options
-        )
-        for t, node in zip(inputs, results, strict=True):
-            bwd.declare(*t, node)
-        self._backward = bwd.build()
+    def _launch(self, backward: bool, *tensors: Tensor) -> None:
+        if backward not in self._passes:
+            try:
+                self._passes[backward] = Fastest(_plans(self._work, backward))
+            except Unsupported as error:
+                raise NotImplementedError(error) from error
+        self._passes[backward](*self._qkv, *tensors)
 
     def forward(self) -> Tensor:
         self._out = torch.empty_like(self._out)
-        self._forward(*self._qkv, self._out, self._stats)
+        self._launch(False, self._out, self._stats)
         return self._out
 
     def backward(self) -> tuple[Tensor, ...]:
         """(dQ, dK, dV), from the output and statistics of the latest `forward()`."""
-        grads = tuple(torch.empty_like(t) for t in self._qkv)
-        self._backward(*self._qkv, self._out, self._dout, self._stats, *grads)
-        return grads
+        gradients = tuple(torch.empty_like(t) for t in self._qkv)
+        self._launch(True, self._out, self._dout, self._stats, *gradients)
+        return gradients

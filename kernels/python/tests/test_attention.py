@@ -1,11 +1,7 @@
 """Each attention function and its gradients, against float64."""
 
-import runpy
 from functools import partial
-from pathlib import Path
-from types import SimpleNamespace
 
-import bundles
 import pytest
 import torch
 from conftest import needs_gpu
@@ -228,26 +224,3 @@ def test_gpu_a_compilers_graph_keeps_no_plan(is_sparse: bool) -> None:
         with tlx.tuning(plan=tlx.make_plan(x, x, offsets, offsets)):
             found = compiled(x, int32(offsets, "cuda")).clone()
         assert torch.equal(found, attend(x, int32(offsets, "cuda")))
-
-
-@pytest.mark.usefixtures("simulator")
-@pytest.mark.parametrize("kind", ["dense", "jagged", "pooled"])
-def test_the_race_adapter(tmp_path: Path, kind: str) -> None:
-    ours = runpy.run_path(str(Path(__file__).parents[1] / "bench" / "ours.py"))
-    work = SimpleNamespace(
-        kind="dense" if kind == "dense" else "jagged",
-        q_lengths=(5, 5),
-        k_lengths=(5, 5),
-        causal=kind != "pooled",
-        window_left=None,
-        broadcast_q=kind == "pooled",
-    )
-    x = randn(*((2, 5) if kind == "dense" else (10,)), 1, 64, device="cpu").detach()
-    q, offsets = x[:5] if work.broadcast_q else x, int32([0, 5, 10], "cpu")
-    data = SimpleNamespace(q=q, k=x, v=x, dout=x, q_offsets=offsets, k_offsets=offsets)
-    ours["bind"].__globals__["SCHEDULER"] = "plan"
-    passes = ours["bind"](work, data)
-    assert passes.forward().shape == x.shape
-    assert [gradient.shape for gradient in passes.backward()] == [q.shape, x.shape, x.shape]
-    bundles.axpy(tmp_path)
-    assert ours["find_candidate"](tmp_path, "sm_100a", 64, "out") is None

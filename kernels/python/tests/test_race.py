@@ -200,7 +200,7 @@ def test_a_refusal_is_reported_and_is_no_fault(run):
     for row in run(tiny(), ours=refusing):
         record.add(row)
     assert "ours did not run: too wide: tiny/case fwd+bwd" in summary.summarise(record)
-    assert summary.faults(record) == []
+    assert summary.faults(record, of_peers=False) == []
     assert all(row.faults for row in run(tiny(), ours=lambda work, data: None))
 
 
@@ -220,6 +220,7 @@ def test_the_summary_rates_only_right_results(tmp_path):
     assert Record.load(tmp_path / "run.json") == record
     assert "| `dense` | 3 | 2.00 (0.50), 2 of 3 |" in summary.families(record, "ours")
     assert summary.worst(record, "ours").splitlines()[2].endswith("| 2.000 | FA2 1.000 | 0.50 |")
+    assert "dense/1 fwd: fa4: wrong" in summary.summarise(record)
     results = {"dense/0": dict.fromkeys(("fwd", "bwd"), record.rows[0])}
     assert "| 1.000 | FA3 8.000 | 8.00 |" in report.table(results)
 

@@ -111,8 +111,7 @@ def _rounded_total(lengths: list[int]) -> int:
     return -(-sum(lengths) // 64) * 64
 
 
-@cache
-def _plans(work: Workload, backward: bool) -> list[Callable[..., None]]:
+def _graph(work: Workload, backward: bool) -> _Graph:
     """cuDNN wants lengths and offsets in elements; those are made here, outside the timing."""
     nq, nk = work.segments()
     like = partial(torch.empty, dtype=getattr(torch, work.dtype), device="meta")
@@ -137,7 +136,17 @@ def _plans(work: Workload, backward: bool) -> list[Callable[..., None]]:
         outputs, results = saved, built.graph.sdpa(*nodes, generate_stats=True, **options)
     for output, node in zip(outputs, results, strict=True):
         built.declare(*output, node)
-    return built.build()
+    return built
+
+
+@cache
+def _plans(work: Workload, backward: bool) -> list[Callable[..., None]]:
+    return _graph(work, backward).build()
+
+
+def find_runtime() -> None:
+    """cuDNN's frontend looks for CUDA's runtime once, and fails if it finds two versions."""
+    _graph(Workload("any", "dense", (64,), (64,), 1, 1, 64), False).graph.validate()
 
 
 class Attention:

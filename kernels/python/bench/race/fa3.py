@@ -20,6 +20,9 @@ def is_loaded() -> bool:
     if spec is None or torch.cuda.get_device_capability()[0] != 9:
         return False
     [folder] = map(Path, spec.submodule_search_locations or [])
+    from cudnn_graphs import find_runtime
+
+    find_runtime()  # before there is a second
     ctypes.CDLL(str(folder / "libcudart.so.12"))
     torch.ops.load_library(str(folder / "_C.so"))  # type: ignore[no-untyped-call]
     return True

@@ -164,8 +164,10 @@ def _interface(arch: str) -> ModuleType:
     # Persistent schedulers ask the driver for the SM count while they compile.
     patch.object(HardwareInfo, "__init__", return_value=None).start()
     patch.object(HardwareInfo, "get_device_multiprocessor_count", return_value=sms).start()
-    from flash_attn.cute import interface
+    from flash_attn.cute import interface, utils
 
+    # A deterministic pass's semaphores are fake too, and only TVM's reader takes those.
+    utils.from_dlpack = partial(utils.from_dlpack, enable_tvm_ffi=True)
     interface.is_fake_mode = lambda: False  # launch, into the recorders
     return cast(ModuleType, interface)
 

@@ -27,7 +27,7 @@ def cudnn(work: Workload, data: Data) -> Passes | None:
         and work.q_lengths == work.k_lengths
         and work.longest > SHORT
         and work.window_left is None
-        and work.own_value_dim is None
+        and work.head_dim == work.value_dim <= 256
         and not work.deterministic
     )
     if not is_common and not work.dropout:

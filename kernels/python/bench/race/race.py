@@ -92,8 +92,9 @@ def main() -> None:
             adapters[BEFORE] = builds.unpack(args.before, args.ours[0], Path(folder))
         record = race(args, adapters)
     print(summary.summarise(record))
-    failures = summary.faults(record)
-    if not args.wide:  # only the wide set has cases that we are known to refuse
+    failures = summary.faults(record, of_peers=False)
+    if not args.wide:  # the wide set has cases that we refuse, and some that a peer gets wrong
+        failures += summary.faults(record, of_peers=True)
         failures += [it for name in record.ours for it in summary.refusals(record, name)]
     if args.before:
         changes = compare.within(record)

@@ -135,13 +135,19 @@ def refusals(record: Record, name: str) -> list[str]:
     return [f"{name} did not run: {reason}" for reason in reasons]
 
 
-def faults(record: Record) -> list[str]:
-    return [f"{it.title}: {name}: {why}" for it in record.rows for name, why in it.faults.items()]
+def faults(record: Record, of_peers: bool) -> list[str]:
+    return [
+        f"{row.title}: {name}: {why}"
+        for row in record.rows
+        for name, why in row.faults.items()
+        if (name in PEER_TITLES) == of_peers
+    ]
 
 
 def _gaps(record: Record) -> list[str]:
     """All that the means leave out, or that ran otherwise than its workload says."""
     lines = [it for name in (*record.ours, *PEER_TITLES) for it in refusals(record, name)]
+    lines += faults(record, of_peers=True)
     for name in record.ours:
         lines += [f"{name} {it}" for it in _by_reason((r, r.notes.get(name)) for r in record.rows)]
     lines += _by_reason((row, None if row.best_peer() else "no peer") for row in record.rows)
@@ -179,4 +185,4 @@ def summarise(record: Record) -> str:
 
 if __name__ == "__main__":
     loaded = Record.load(Path(sys.argv[1]))
-    print(summarise(loaded), *faults(loaded), sep="\n")
+    print(summarise(loaded), *faults(loaded, of_peers=False), sep="\n")

@@ -136,7 +136,7 @@ fn nan_in_a_block_that_is_not_chosen(target: Target) {
     }
 }
 
-/// Offsets that fall or overrun, and a mask that is too small, cause no stray access and no hang.
+/// Offsets that fall or overrun, and a mask that is too small, are reported, with no stray access or hang.
 fn meaningless_input(target: Target) {
     // Sequences that overlap race for their rows.
     let device = target.device_allowing(&[Rule::Race, Rule::RedundantStore]);
@@ -147,9 +147,13 @@ fn meaningless_input(target: Target) {
         let shape = [3, 2, 2, 2];
         let mask = select(&device, &problem, Selection::new(1.0), shape).unwrap();
         assert!(mask.iter().all(|&byte| byte <= 1), "{mask:?}");
+        assert!(matches!(device.synchronize(), Err(Error::EarlierArgument { .. })));
         let bytes = Buffer::from_slice(&device, &mask).unwrap();
         let blocks = Some(Blocks::mask(bytes.view(&shape).unwrap()));
-        Run { blocks, ..Run::deterministic() }.results(&device, &problem);
+        assert_eq!(
+            Run { blocks, ..Run::deterministic() }.results(&device, &problem).faults.len(),
+            2
+        );
     }
 }
 

@@ -94,3 +94,43 @@ fn moves_labels_and_attributes() {
     let names = || vec!["q".to_owned(), "value".to_owned()];
     assert_eq!([consume(names(), true), consume(names(), false)], [6, 4]);
 }
+
+macro_rules! apply {
+    (double, $number:expr) => {
+        $number *= 2
+    };
+    ($ty:ty, $number:expr) => {
+        $number += size_of::<$ty>()
+    };
+}
+
+#[derive(Debug, PartialEq)]
+struct Borrowed<'a> {
+    text: &'a str,
+    length: usize,
+    show: Option<Box<[usize]>>,
+}
+
+#[tlx::device]
+fn constants() -> &'static [Option<u8>] {
+    &[Some(1), None]
+}
+
+#[tlx::device]
+fn borrows(mut n: usize) -> usize {
+    const LIMIT: usize = 3;
+    apply!(double, n);
+    apply!(u16, n);
+    let kept = Borrowed { text: &n.to_string(), length: LIMIT.max(n), show: Some(Box::new([n])) };
+    let pointer: fn(usize) -> usize = |x| x + LIMIT.min(1);
+    for _ in 0..n {
+        apply!(double, n);
+        apply!(u16, n);
+    }
+    pointer(n) + (String::from("ab").len(), kept.text.len() + kept.length).1
+}
+
+#[test]
+fn temporaries_constants_and_the_words_of_macros() {
+    assert_eq!((borrows(0), constants().len()), (19, 2));
+}

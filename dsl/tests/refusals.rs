@@ -121,6 +121,12 @@ macro_rules! declare {
     };
 }
 
+macro_rules! assign {
+    ($to:ident, $value:expr) => {
+        $to = $value
+    };
+}
+
 refusals! {
     a_build_time_counter(n: I32, out: Ptr<i32>) {
         let mut count = 0;
@@ -319,6 +325,13 @@ refusals! {
         declare!(m = a);
         if b > a {
             m.clone_from(&b); // here
+        }
+    } => "a macro declared it";
+
+    a_variable_that_only_macros_name(a: I32, b: I32) {
+        declare!(m = a);
+        if b > a {
+            assign!(m, b); // here
         }
     } => "a macro declared it";
 

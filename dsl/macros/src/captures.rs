@@ -148,7 +148,7 @@ impl Use {
             }
             (Written, _) => place.clone(),
             (Lent | Formatted | Called, Binding::Mutable) => place.whole(),
-            (Lent | Formatted, Binding::ByMacro { .. }) => place.whole(),
+            (Lent | Formatted, Binding::ByMacro) => place.whole(),
             (Lent | Formatted | Called, Binding::Exclusive) => place.referent(),
             (Read, Binding::Exclusive) if whole => place.referent(),
             _ => return None,
@@ -158,10 +158,9 @@ impl Use {
     fn change_probe(&self) -> TokenStream {
         let Self { place, access, binding, .. } = self;
         // It may not be `mut`.
-        if matches!(binding, Binding::ByMacro { .. }) && *access != Access::Written {
+        if *binding == Binding::ByMacro && *access != Access::Written {
             return probe("Watched", place);
         }
-        // If rustc objects to the borrow, it points at the use.
         let name = place.name();
         quote_spanned!(place.root.span()=> ::tlx::__private::Changed(&mut #place).capture(#name))
     }
@@ -180,6 +179,6 @@ impl Use {
 
 fn probe(kind: &str, place: &Place) -> TokenStream {
     let (kind, name) = (format_ident!("{kind}"), place.name());
-    let probe = quote!(::tlx::__private::#kind(&#place));
-    quote_spanned!(place.root.span()=> #probe.capture(#name))
+    // If rustc objects to the borrow, it points at the use.
+    quote_spanned!(place.root.span()=> ::tlx::__private::#kind(&#place).capture(#name))
 }

@@ -8,7 +8,7 @@ use syn::{Expr, Ident, Macro, Pat, PatIdent, Type};
 
 use crate::captures::{Captures, Sharing};
 use crate::place::Place;
-use crate::tokens::{declares_an_argument, name_of, only_formats, words};
+use crate::tokens::{Word, declares_an_argument, leading_variable, name_of, only_formats, words};
 
 /// What the declaration of a variable shows.
 #[derive(Clone, Copy, PartialEq)]
@@ -17,10 +17,8 @@ pub enum Binding {
     Mutable,
     /// Certainly a `&mut` reference.
     Exclusive,
-    /// A name that was given to a macro, which may have declared it. It did if `is_likely`.
-    ByMacro {
-        is_likely: bool,
-    },
+    /// A name that was given to a macro, which may have declared it.
+    ByMacro,
 }
 
 /// How code uses a place, the surest sign of change first.
@@ -42,6 +40,16 @@ struct Variable {
     name: Ident,
     binding: Binding,
     is_closure: bool,
+    in_macros: InMacros,
+}
+
+/// Whether a name stands for a variable among a macro's arguments. One that is only known from
+/// there may as well be a type, or a word of some macro's own syntax.
+enum InMacros {
+    Always,
+    /// In all but the macro that seemed to declare it.
+    Except(Ident),
+    Never,
 }
 
 /// A macro that the function defines, and whose body may therefore name its variables.
@@ -101,7 +109,7 @@ impl Locals {
     }
 
     pub fn declare(&mut self, name: Ident, binding: Binding) {
-        self.scope.push(Variable { name, binding, is_closure: false });
+        self.scope.push(Variable { name, binding, is_closure: false, in_macros: InMacros::Always });
     }
 
     /// Notes that the variables from position `first` on are bound to a closure.
@@ -153,13 +161,24 @@ impl Locals {
         }
         let defined = self.macros.iter().rfind(|defined| defined.name == *name_of(invocation));
         let is_likely = defined.is_some_and(|defined| declares_an_argument(defined.body.clone()));
-        for word in words(invocation.tokens.clone()).into_iter().filter(|word| !word.is_applied) {
+        let is_name = |word: &Word| {
+            !word.is_applied && syn::parse2::<Ident>(word.name.to_token_stream()).is_ok()
+        };
+        for word in words(invocation.tokens.clone()).into_iter().filter(is_name) {
             let known = self.find(&word.name, self.depth()).map(|at| self.scope[at].binding);
             if known.is_none() {
                 self.define_macro(word.name.clone(), invocation.tokens.clone());
             }
             if known.is_none() || (is_likely && known == Some(Binding::Immutable)) {
-                self.declare(word.name, Binding::ByMacro { is_likely });
+                let in_macros = match leading_variable(invocation) {
+                    _ if is_likely => InMacros::Always,
+                    Some(first) if first == word.name => {
+                        InMacros::Except(name_of(invocation).clone())
+                    }
+                    _ => InMacros::Never,
+                };
+                let (name, binding) = (word.name, Binding::ByMacro);
+                self.scope.push(Variable { name, binding, is_closure: false, in_macros });
             }
         }
     }
@@ -219,11 +238,13 @@ impl Locals {
         let (mut invoked, mut followed) = (vec![name_of(invocation).clone()], Vec::new());
         while let Some((tokens, depth)) = pending.pop() {
             for word in words(tokens) {
-                let binding = self.find(&word.name, depth).map(|at| self.scope[at].binding);
-                // Otherwise it may be a type, or a word of the macro's own syntax.
-                let is_value = binding != Some(Binding::ByMacro { is_likely: false })
-                    && (word.name == "self"
-                        || syn::parse2::<Ident>(word.name.to_token_stream()).is_ok());
+                let is_value = self.find(&word.name, depth).is_some_and(|at| {
+                    match &self.scope[at].in_macros {
+                        InMacros::Always => true,
+                        InMacros::Except(declarer) => declarer != name_of(invocation),
+                        InMacros::Never => false,
+                    }
+                });
                 if let Some(place) = Place::variable(&word.name).filter(|_| is_value) {
                     self.record_among(depth, place, access);
                 }

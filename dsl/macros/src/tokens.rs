@@ -3,6 +3,8 @@
 use proc_macro2::{TokenStream, TokenTree};
 use syn::{Ident, Macro};
 
+use crate::locals::is_capitalised;
+
 /// The standard macros that only read their arguments, or pass them to a formatter.
 const FORMATTING_MACROS: [&str; 15] = [
     "assert",
@@ -21,6 +23,9 @@ const FORMATTING_MACROS: [&str; 15] = [
     "unimplemented",
     "unreachable",
 ];
+
+const LOWER_CASE_TYPES: &str = "bool char str i8 i16 i32 i64 i128 isize u8 u16 u32 u64 u128 usize \
+    f16 bf16 f32 f64 e4m3 e5m2 e8m0 e2m3 e3m2 e2m1x2";
 
 pub fn name_of(invocation: &Macro) -> &Ident {
     &invocation.path.segments.last().expect("a path has a segment").ident
@@ -62,6 +67,16 @@ pub fn words(tokens: TokenStream) -> Vec<Word> {
         is_free.then(|| Word { name: name.clone(), is_applied })
     };
     (0..all.len()).filter_map(word).collect()
+}
+
+/// The first argument, if it is written as a new variable would be.
+pub fn leading_variable(invocation: &Macro) -> Option<Ident> {
+    let is_keyword = |token: &TokenTree| ["let", "mut"].contains(&&*token.to_string());
+    let mut rest = invocation.tokens.clone().into_iter().skip_while(is_keyword);
+    let (TokenTree::Ident(name), next) = (rest.next()?, rest.next()) else { return None };
+    let may_be_type = is_capitalised(&name) || LOWER_CASE_TYPES.split(' ').any(|ty| name == ty);
+    let stands_alone = next.is_none() || is_punct(next.as_ref(), ',');
+    (is_punct(next.as_ref(), '=') || (stands_alone && !may_be_type)).then_some(name)
 }
 
 /// Whether a `macro_rules!` body has `let $name` or `let mut $name`.

@@ -340,7 +340,7 @@ programs! {
                 }
                 emit(out, *Inner);
             }
-            None => emit(out, if b > 0 { None.unwrap_or(a) } else { b }),
+            None => emit(out, if b > 0 { [None, Some(a)][1].unwrap() } else { b }),
         }
         emit(out, M * 100 + m);
     }

@@ -17,8 +17,10 @@ pub struct Capture<'a> {
     pub(super) location: Location,
     role: Role,
     /// The way to visit it, if it is carried or watched.
-    visit: Option<Box<dyn FnMut(&mut Visitor) + 'a>>,
+    visit: Option<Visit<'a>>,
 }
+
+type Visit<'a> = Box<dyn FnMut(&mut Visitor) + 'a>;
 
 #[derive(Clone, Copy)]
 enum Role {

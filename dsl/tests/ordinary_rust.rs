@@ -128,3 +128,31 @@ fn a_pointer_moves_back() {
     let moves = ["offset -1", "offset 2147483647", "offset -1", "store 0"];
     assert_eq!(interpreter::run(&back().unwrap(), &[0, i32::MIN + 1]), moves);
 }
+
+#[test]
+fn a_struct_holds_a_closure_in_generic_code() {
+    #[derive(Clone, Copy)]
+    struct Twice<F>(F);
+
+    impl<F: Fn()> Twice<F> {
+        fn run(self) {
+            self.0();
+            self.0();
+        }
+    }
+
+    #[tlx::device]
+    fn repeat(n: I32, body: impl Fn(I32)) {
+        let once = || body(n);
+        let twice = Twice(once);
+        for _ in 0..n {
+            twice.run();
+        }
+    }
+
+    #[tlx::kernel]
+    fn kernel(out: Ptr<i32>, n: I32) {
+        repeat(n, |i| out.store(i));
+    }
+    assert_eq!(interpreter::run(&kernel().unwrap(), &[0, 1]), ["store 1"; 2]);
+}

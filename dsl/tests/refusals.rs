@@ -86,6 +86,13 @@ impl Owner {
     }
 }
 
+#[tlx::device]
+fn put_if(condition: Bool, owner: &Owner, number: impl IntoI32) {
+    if condition {
+        owner.put(number.into_i32()); // here
+    }
+}
+
 trait Sink: Copy {
     fn take(self, number: I32);
 }
@@ -261,6 +268,10 @@ refusals! {
         if n > 0 {
             owner.put(n); // here
         }
+    } => "`owner` could hide a change";
+
+    a_struct_that_owns_a_cell_in_generic_code(n: I32) {
+        put_if(n > 0, &Owner::default(), n);
     } => "`owner` could hide a change";
 
     a_cell_that_a_closure_captures(a: I32, b: I32) {

@@ -5,7 +5,7 @@ use proc_macro2::TokenStream;
 use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::{Block, Generics, Signature, TypeParam, TypeParamBound};
 
-use crate::locals::{Access, Binding, Use};
+use crate::locals::{Access, Binding, Closure, Use};
 use crate::place::Place;
 use crate::tokens::words;
 
@@ -99,11 +99,21 @@ impl Captures {
             true => used.at(used.place.whole()),
             false => used.clone(),
         });
-        // rustc knows what a closure captures too late to choose a method by it.
-        let kind = |used: &Use| match self.sharing.is_generic || used.is_closure {
-            true => "Generic",
-            false if self.sharing.has_cells => "NearCells",
-            false => "Concrete",
+        // A type that rustc has yet to infer, such as a closure's, is taken to be `Sync`, and is an
+        // error if it turns out not to be. In generic code that is likely, so little is asked there.
+        let Sharing { is_generic, has_cells, .. } = self.sharing;
+        let kind = |used: &Use| match used.closure {
+            Closure::Is => "Generic",
+            Closure::None
+                if used.access == Access::Lent
+                    && used.binding != Binding::Mutable
+                    && is_generic =>
+            {
+                "Concrete"
+            }
+            _ if is_generic => "Generic",
+            _ if has_cells => "NearCells",
+            _ => "Concrete",
         };
         widest(places.collect()).iter().map(|used| probe(kind(used), &used.place)).collect()
     }

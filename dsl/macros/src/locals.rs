@@ -36,10 +36,18 @@ pub enum Access {
     Shared,
 }
 
+/// What a variable's value has to do with the closures of its function.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Closure {
+    None,
+    MayHold,
+    Is,
+}
+
 struct Variable {
     name: Ident,
     binding: Binding,
-    is_closure: bool,
+    closure: Closure,
     in_macros: InMacros,
 }
 
@@ -67,8 +75,7 @@ pub struct Use {
     /// The variable's position in scope; `None` for a static, or a variable of a procedural macro.
     pub position: Option<usize>,
     pub binding: Binding,
-    /// Whether the variable is bound to a closure that is written there.
-    pub is_closure: bool,
+    pub closure: Closure,
 }
 
 /// A point in the code; what is declared after it is local to the code that follows.
@@ -109,12 +116,39 @@ impl Locals {
     }
 
     pub fn declare(&mut self, name: Ident, binding: Binding) {
-        self.scope.push(Variable { name, binding, is_closure: false, in_macros: InMacros::Always });
+        self.scope.push(Variable {
+            name,
+            binding,
+            closure: Closure::None,
+            in_macros: InMacros::Always,
+        });
     }
 
-    /// Notes that the variables from position `first` on are bound to a closure.
-    pub fn hold_closure(&mut self, first: usize) {
-        self.scope[first..].iter_mut().for_each(|variable| variable.is_closure = true);
+    pub fn closure_in(&self, value: &Expr) -> Closure {
+        struct Search<'a>(&'a Locals, Closure);
+        impl VisitMut for Search<'_> {
+            fn visit_expr_mut(&mut self, expr: &mut Expr) {
+                let holds = self.0.named_by(expr).is_some_and(|it| it.closure != Closure::None);
+                match holds || matches!(expr, Expr::Closure(_)) {
+                    true => self.1 = Closure::MayHold,
+                    false => syn::visit_mut::visit_expr_mut(self, expr),
+                }
+            }
+        }
+        match value {
+            Expr::Reference(borrow) => self.closure_in(&borrow.expr),
+            Expr::Closure(_) => Closure::Is,
+            _ => {
+                let mut search = Search(self, Closure::None);
+                search.visit_expr_mut(&mut value.clone());
+                search.1
+            }
+        }
+    }
+
+    /// Notes it of the variables from position `first` on.
+    pub fn set_closure(&mut self, first: usize, closure: Closure) {
+        self.scope[first..].iter_mut().for_each(|variable| variable.closure = closure);
     }
 
     /// Declares the variables of a pattern that cannot fail; `exclusive` says that it matches a
@@ -178,7 +212,7 @@ impl Locals {
                     _ => InMacros::Never,
                 };
                 let (name, binding) = (word.name, Binding::ByMacro);
-                self.scope.push(Variable { name, binding, is_closure: false, in_macros });
+                self.scope.push(Variable { name, binding, closure: Closure::None, in_macros });
             }
         }
     }
@@ -216,9 +250,9 @@ impl Locals {
 
     fn record_among(&mut self, depth: usize, place: Place, mut access: Access) {
         let position = self.find(&place.root, depth);
-        let (binding, is_closure) = match position {
-            Some(at) => (self.scope[at].binding, self.scope[at].is_closure),
-            None if access == Access::Written => (Binding::Mutable, false),
+        let (binding, closure) = match position {
+            Some(at) => (self.scope[at].binding, self.scope[at].closure),
+            None if access == Access::Written => (Binding::Mutable, Closure::None),
             None => return,
         };
         if position.is_some_and(|at| at < self.frozen) {
@@ -227,7 +261,7 @@ impl Locals {
             }
             access = Access::Shared;
         }
-        self.uses.push(Use { place, access, position, binding, is_closure });
+        self.uses.push(Use { place, access, position, binding, closure });
     }
 
     /// A macro may do anything with the variables that it is given, and with those that its body

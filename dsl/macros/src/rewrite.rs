@@ -101,7 +101,7 @@ impl VisitMut for Rewriter {
             // As a block, its calls are counted.
             block_of(closure);
         }
-        let (first, is_closure) = (self.locals.depth(), is_closure(expr));
+        let (first, closure) = (self.locals.depth(), self.locals.closure_in(expr));
         let exclusive = self.scrutinee(expr, [&*pat]);
         match diverge {
             Some((_, otherwise)) => {
@@ -110,9 +110,7 @@ impl VisitMut for Rewriter {
             }
             None => self.locals.declare_pattern(pat, exclusive),
         }
-        if is_closure {
-            self.locals.hold_closure(first);
-        }
+        self.locals.set_closure(first, closure);
     }
 
     fn visit_expr_let_mut(&mut self, ExprLet { pat, expr, .. }: &mut ExprLet) {
@@ -401,13 +399,6 @@ fn block_of(closure: &mut ExprClosure) -> &mut Block {
     }
     let Expr::Block(body) = &mut *closure.body else { unreachable!("it was made one") };
     &mut body.block
-}
-
-fn is_closure(expr: &Expr) -> bool {
-    match expr {
-        Expr::Reference(borrow) => is_closure(&borrow.expr),
-        _ => matches!(expr, Expr::Closure(_)),
-    }
 }
 
 fn has_let(condition: &Expr) -> bool {

@@ -4,8 +4,8 @@
 //! owns one is `UnwindSafe` but not `RefUnwindSafe`. One that refers to a cell is neither, nor is it
 //! `Sync`; but the same holds of a harmless `dyn`, so that counts only in a function that has cells.
 //!
-//! Generic code cannot ask for auto traits. It leaves that to the staged closures and functions that
-//! it calls, which check their own captures and arguments.
+//! A type parameter shows no auto traits. That is left to the staged closures and functions that its
+//! code calls, which check their own captures and arguments.
 
 use std::any::type_name;
 use std::panic::{RefUnwindSafe, UnwindSafe};
@@ -61,13 +61,13 @@ fn capture<T: ?Sized>(name: &'static str, evidence: Evidence) -> Capture<'static
     Capture::sharing(name, Sharing { type_name: type_name::<T>(), evidence })
 }
 
-/// A place whose type may be a parameter, or a closure.
+/// A place whose type is known only by its name.
 pub struct Generic<'a, T: ?Sized>(pub &'a T);
 
-/// A place in a function whose types are all known.
+/// A place whose auto traits can be asked for.
 pub struct Concrete<'a, T: ?Sized>(pub &'a T);
 
-/// The same in a function that has cells.
+/// The same in a function that has cells, and no type parameters.
 pub struct NearCells<'a, T: ?Sized>(pub &'a T);
 
 macro_rules! without_evidence {

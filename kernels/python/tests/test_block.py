@@ -1,5 +1,6 @@
 """Block attention against plain PyTorch, on the simulator and on a GPU."""
 
+from functools import partial
 from itertools import accumulate, pairwise
 
 import pytest
@@ -119,12 +120,20 @@ def test_nan_in_neighbours_and_padding_stays_there(device):
 
 @pytest.mark.parametrize("offsets", [[0, 90, 20, 100], [-5, 2**31 - 1, 50], [100, 0]])
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
-def test_wrong_offsets_stay_in_bounds(arch, offsets):
+def test_wrong_offsets_are_reported_and_stay_in_bounds(arch, offsets):
     tensors, _, table = problem("cpu", [100], dim=64)
     offsets = torch.tensor(offsets, dtype=torch.int32)
+    reported = partial(pytest.raises, ValueError, match="`offsets` of an earlier call")
     # Sequences that overlap write the same rows. Any access out of bounds would still raise.
     with tlx_kernels.simulate(arch, allow=["race", "redundant-store"]):
-        passes(block_attention, tensors, offsets, table)
+        inputs = [x.requires_grad_() for x in tensors[:3]]
+        out = block_attention(*inputs, offsets, table)
+        with reported():
+            tlx_kernels.synchronize()
+        gradients = torch.autograd.grad(out, inputs, tensors[3])
+        with reported():
+            tlx_kernels.synchronize()
+        assert all(x.isnan().all() for x in (out, *gradients))
         with tlx_kernels.tuning(check_offsets=True), pytest.raises(ValueError, match="`offsets`"):
             block_attention(*tensors[:3], offsets)
 

@@ -17,7 +17,7 @@ pub(crate) type Names = [&'static str; 7];
 
 macro_rules! names {
     ($prefix:literal) => {
-        names!($prefix: "records", "sequence_stride", "head_stride", "mark", "centre", "factors", "head_dim")
+        names!($prefix: "records", "sequence_stride", "head_stride", "mark", "centre", "signs", "head_dim")
     };
     ($prefix:literal: $($name:literal),*) => { [$(concat!($prefix, $name)),*] };
 }
@@ -51,7 +51,7 @@ impl Kind {
         matches!(self, Self::Rotated | Self::CentredAndRotated | Self::RotatedForKeys)
     }
 
-    /// The words before a record's vectors.
+    /// The words before a record's vectors. The third tells whether its head is rotated.
     fn header(self) -> usize {
         HEADER + usize::from(self.is_rotated()) + usize::from(self == Self::RotatedForKeys)
     }
@@ -130,7 +130,7 @@ impl<'a> Notes<'a> {
             None => length,
         };
         let centre = if kind.is_centred() { kind.header() } else { 0 };
-        let factors = if kind.is_rotated() { length - side.head_dim } else { 0 };
+        let signs = if kind.is_rotated() { length - side.head_dim } else { 0 };
         let count = |count: usize| Arg::from(if kind == Kind::Plain { 0 } else { count as i32 });
         let mut values = [
             records.into(),
@@ -138,7 +138,7 @@ impl<'a> Notes<'a> {
             count(extent * unit),
             (-(length as f32)).into(),
             count(centre),
-            count(factors),
+            count(signs),
             count(side.head_dim),
         ]
         .into_iter();

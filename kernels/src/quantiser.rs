@@ -117,7 +117,8 @@ impl<'a> Quantiser<'a> {
     /// to FP8. That spreads outliers, and changes no score if the queries are quantised
     /// [for these keys](Self::for_keys). The head dim must be 64, 128 or 256.
     ///
-    /// Keys that are not centred also take queries of the same `seed`. With another, all rows are NaN.
+    /// Of centred keys, a head is rotated only if its channels are alike in size, as it loses by that
+    /// otherwise. Keys that are not centred also take queries of the same `seed`. With another, all rows are NaN.
     pub fn rotate(self, seed: u32) -> Self {
         Self { seed: Some(seed), ..self }
     }

@@ -5,7 +5,7 @@ use std::f32::consts::{LN_2, LOG2_E};
 use tlx::*;
 
 /// The partial sums kept for each row. Threads that share a row then add up only at its end.
-pub(crate) const PARTIAL_SUMS: usize = 8;
+const PARTIAL_SUMS: usize = 8;
 
 /// In powers of two. From here down, `f32` has no bit left for a score's fraction.
 const FLOOR: f32 = -16_777_216.0;

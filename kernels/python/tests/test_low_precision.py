@@ -327,7 +327,7 @@ def test_the_notes_match_the_reference(device, head_dim):
     assert_within(checks.check_centre(side, x) | checks.check_round_trip(side, x))
 
 
-def test_a_rotation_spares_the_narrow_channels_that_large_queries_read(device):
+def test_no_rotation_spoils_the_small_channels_that_large_queries_read(device):
     q, k, v = normal(device, 70, 200, 200, head_dim=64)
     q[..., 8:] *= 8
     k[..., 8:] /= 8
@@ -375,12 +375,12 @@ def test_many_small_weights_reach_the_output(kernel, lead, leader):
     assert distance(apart, exact) < bound + 2**-9
 
 
-@pytest.mark.parametrize("row", [5, 1000, 2047])
-def test_a_huge_value_that_no_query_attends_to(kernel, row):
+@pytest.mark.parametrize(("row", "size"), [(5, 1e4), (1000, 1e4), (2047, 1e4), (1900, 1e3)])
+def test_a_huge_value_that_no_query_attends_to(kernel, row, size):
     attend, device = kernel
     q, k, v = normal(device, 16, 2048, 2048)
     q[..., 0], k[:, row, :, 0] = 8, -50
-    v[:, row] *= 10_000
+    v[:, row] *= size
     assert error(attend(q, k, v), q, k, v) < 0.07
 
 

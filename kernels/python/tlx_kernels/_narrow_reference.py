@@ -14,7 +14,7 @@ from ._reference import hidden
 E4M3 = torch.float8_e4m3fn
 BLOCK_ROWS = 128
 LIFT, SLACK = 5.0, 3.75
-AMPLE, DEEPEST_FALL = 0.125, 16.0
+AMPLE, FAINT, FALLEN, DEEPEST, PERIOD, STEEP = 0.125, -5.0, -1.0, 24.0, 256, 2.0
 LEAST_SCALE = 2.0**-64
 SAMPLE = 64
 
@@ -50,11 +50,10 @@ def rotation(head_dim: int, seed: int) -> Tensor:
 def centre(x: Tensor) -> Tensor:
     """`[heads, head_dim]`, of finite rows."""
     sample = x[:SAMPLE].detach().double()
-    if not (size := len(sample)):
+    if (last := len(sample) - 1) < 0:
         return sample.sum(0)
-    sign = torch.where((sample > 0).sum(0) > size // 4, 1, -1)
-    rising = (sample * sign).sort(0).values.clamp(min=0)
-    return torch.minimum(rising[(size - 1) // 2], 2 * rising[size // 4]) * sign
+    lower, median, upper = sample.sort(0).values[[last // 4, last // 2, last - last // 4]]
+    return median.clamp(2 * upper.clamp(max=0), 2 * lower.clamp(min=0))
 
 
 def centred(x: Tensor) -> Tensor:
@@ -120,12 +119,15 @@ def forward(
     width = left + (0 if causal else right) + 1
     for first in reversed(range(0, len(k), keys)):
         block, unit = (..., slice(first, first + keys)), unit_powers[..., first, None]
-        highest = powers[block].amax(-1, keepdim=True) - LIFT
+        highest = powers[block].amax(-1, keepdim=True)
         is_ample = (so_far + unit - shift).exp2() >= AMPLE * min(first + keys, width)
         so_far = torch.logaddexp2(so_far, _log2_sum(powers[block] - unit))
-        falls = (highest < shift - SLACK) & (highest > -math.inf) & ~is_ample
-        moves = falls | (highest > shift + SLACK)
-        shift = torch.where(moves, torch.maximum(highest, shift - DEEPEST_FALL), shift)
+        floor = FAINT if (first + 2 * keys) % PERIOD == 0 else -math.inf
+        is_steep = unit < unit_powers[..., min(first + keys, len(k) - 1), None] - STEEP
+        is_faint = highest - shift < torch.where(is_steep, FALLEN, floor)
+        fallen = torch.maximum(highest - FALLEN, shift - DEEPEST)
+        shift = torch.where(is_faint & (highest > -math.inf) & ~is_ample, fallen, shift)
+        shift = torch.where(highest - shift > LIFT + SLACK, highest - LIFT, shift)
         weights[block], shifts[block] = (powers[block] - shift).exp2(), shift
     factors = (shifts - shift).exp2() / units.clamp(min=LEAST_SCALE)
     total = (weights * factors).sum(-1, keepdim=True)

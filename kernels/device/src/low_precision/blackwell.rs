@@ -15,7 +15,8 @@
 
 use tlx::*;
 
-use super::scales::{BlockScales, KeyScales, NarrowSoftmax, Scales, ample};
+use super::scales::{BlockScales, KeyScales, NarrowSoftmax, Scales};
+use super::watch::Watch;
 use super::{SCALED_ROWS, packed};
 use crate::forward::Tensors;
 use crate::problem::{Side, Span};
@@ -314,13 +315,15 @@ impl<T: Factor, F: Format<T>> Pipeline<T, F> {
                 let (scales, turn) = (of_keys.map(|all| all.at(block * ROWS)), turns.wait());
                 let scores = local_load(self.scores[0]);
                 turn.release();
-                let (scores, ample) =
-                    (mask.apply(scores, block), ample(tiles.problem, block, ROWS));
+                let scores = mask.apply(scores, block);
+                let mut watch = Watch::new(tiles.problem, block, ROWS);
                 if let Some(scales) = scales {
-                    softmax.enter(BlockScales::new(scales, softmax.unit, ample));
+                    let scales = BlockScales::new(scales, softmax.unit, watch);
+                    softmax.enter(scales);
+                    watch = scales.watch;
                 }
                 let (factor, slot) =
-                    (softmax.follow(scores.reduce_max(1), ample), weights.acquire());
+                    (softmax.follow(scores.reduce_max(1), watch), weights.acquire());
                 if (block < work.last) & factor.ne(1.0).any_in_warp() {
                     for slice in half * count..(half + 1) * count {
                         local_store(self.slices[slice], local_load(self.slices[slice]) * factor);

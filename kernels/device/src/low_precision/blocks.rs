@@ -33,8 +33,8 @@ pub(super) struct Extents {
 pub(super) struct Block<T: Element> {
     data: Smem<T>,
     centre: Smem<bf16>,
-    factors: Smem<bf16>,
-    /// What the role `load` found for it, and how many rows its sequence has from here on.
+    signs: Smem<bf16>,
+    /// What `find` gave, how many rows its sequence has from here on, and whether it is rotated.
     numbers: Smem<f32>,
     place: Blocks,
 }
@@ -56,11 +56,19 @@ impl<T: Element> Block<T> {
         local_load(self.centre)
     }
 
-    pub fn factors(self) -> Tile<bf16> {
-        local_load(self.factors)
+    pub fn signs(self) -> Tile<bf16> {
+        local_load(self.signs)
     }
 
-    pub fn number(self, at: usize) -> F32 {
+    pub fn found(self) -> F32 {
+        self.number(0)
+    }
+
+    pub fn is_rotated(self) -> Bool {
+        self.number(2) > 0.0
+    }
+
+    fn number(self, at: usize) -> F32 {
         local_load(self.numbers.slice([at], [1])).item()
     }
 
@@ -96,8 +104,8 @@ pub(super) fn for_each_block<T: Element, U: Element>(
     let inputs = Ring::new(local_alloc(shape, stages), 1);
     let outputs = Ring::new(local_alloc(shape, stages), 1);
     let centres = local_alloc::<bf16>([1, head_dim], stages);
-    let factors = local_alloc::<bf16>([1, head_dim], stages);
-    let numbers = local_alloc::<f32>([2], stages);
+    let signs = local_alloc::<bf16>([1, head_dim], stages);
+    let numbers = local_alloc::<f32>([4], stages);
     let every = |nth: usize, first: usize| Blocks::new(side, extents, nth, first).each();
     async_tasks(|| {
         async_task("load").warps(1).registers(56).run(|| {
@@ -105,11 +113,12 @@ pub(super) fn for_each_block<T: Element, U: Element>(
             for place in every(1, 0) {
                 let place @ Place { sequence, span, row } = place.locate();
                 let record = notes.of(sequence, extents.batch, span.head);
-                let vectors = [record.centre(columns), record.factors(columns)];
-                let found = select(arange(2).eq(0), find(place), (span.len - row).to::<f32>());
+                let vectors = [record.centre(columns), record.signs(columns)];
+                let rest = select(arange(4).eq(1), span.len - row, record.is_rotated().to::<i32>());
+                let found = select(arange(4).eq(0), find(place), rest.to::<f32>());
                 let slot = inputs.acquire();
                 local_store(centres[slot.index()], vectors[0].to());
-                local_store(factors[slot.index()], vectors[1].to());
+                local_store(signs[slot.index()], vectors[1].to());
                 local_store(numbers[slot.index()], found);
                 slot.load(from, span.at(row, 0));
             }
@@ -121,9 +130,9 @@ pub(super) fn for_each_block<T: Element, U: Element>(
             (0..id).for_each(|_| _ = (inputs.claim(), outputs.claim()));
             for place in every(replicas, id) {
                 let (from, to) = (inputs.wait(), outputs.acquire());
-                let (centre, factors) = (centres[from.index()], factors[from.index()]);
+                let (centre, signs) = (centres[from.index()], signs[from.index()]);
                 let numbers = numbers[from.index()];
-                convert(Block { data: *from, centre, factors, numbers, place }, *to);
+                convert(Block { data: *from, centre, signs, numbers, place }, *to);
                 from.release();
                 to.publish();
                 (1..replicas).for_each(|_| _ = (inputs.claim(), outputs.claim()));

@@ -36,7 +36,7 @@ pub fn dequantise(
         select(notes.of(sequence, extents.batch, span.head).is_genuine(), scale, f32::NAN)
     };
     for_each_block(head_dim, (data, x), (side, extents, notes), scale, |block, to| {
-        let (codes, scale) = (block.rows(8), block.number(0));
+        let (codes, scale) = (block.rows(8), block.found());
         let mut x: Tile<f32> =
             if is_e5m2 { codes.bitcast::<e5m2>().to() } else { codes.bitcast::<e4m3>().to() };
         if head_dim == packed::HEAD_DIM && is_mx {
@@ -45,10 +45,8 @@ pub fn dequantise(
             let powers = (tile + packed::places(val(0), runs)).load().to::<f32>().expand_dims(2);
             x = (x.reshape([SCALED_ROWS, runs, packed::RUN]) * powers).reshape(x.shape());
         }
-        if notes.has_factors() {
-            x = hadamard(x)
-                * (head_dim as f32).sqrt().recip()
-                * block.factors().to::<f32>().recip();
+        if block.is_rotated() {
+            x = hadamard(x) * (head_dim as f32).sqrt().recip() * block.signs().to::<f32>();
         }
         local_store(to, x.mul_add(scale, block.centre().to::<f32>()).to());
     });

@@ -13,8 +13,9 @@
 use tlx::*;
 
 use super::SCALED_ROWS;
-use super::scales::{BlockScales, KeyScales, NarrowSoftmax, Scales, ample};
+use super::scales::{BlockScales, KeyScales, NarrowSoftmax, Scales};
 use super::transpose::{Transposition, regroup_keys, restore_columns};
+use super::watch::Watch;
 use crate::forward::Tensors;
 use crate::forward::group::{GROUP_ROWS, Group, Product, Queries};
 use crate::tiles::{Tiles, Tiling};
@@ -152,8 +153,8 @@ where
             }
             let (all, mut unit) = (KeyScales::new(self.tiles.problem, self.scales, work), val(0.0));
             for block in (work.lowest..=work.last).rev() {
-                let ample = ample(self.tiles.problem, block, config.keys);
-                let scales = BlockScales::new(all.at(block * config.keys), unit, ample);
+                let watch = Watch::new(self.tiles.problem, block, config.keys);
+                let scales = BlockScales::new(all.at(block * config.keys), unit, watch);
                 let slot = keys.acquire();
                 scales.write(self.block_scales[slot.index()]);
                 slot.load(k, work.k.at(block * config.keys, 0));
@@ -210,9 +211,9 @@ where
                     output.sums = product.wait();
                     let guess =
                         concat(&Vec::from_iter(first.into_iter().chain([guess(early, late)])), 1);
-                    let (ample, rescale) = (scales.ample, Output::rescale);
+                    let (watch, rescale) = (scales.watch, Output::rescale);
                     weights =
-                        regroup_keys(softmax.confirm(scores, guess, ample, &mut output, rescale));
+                        regroup_keys(softmax.confirm(scores, guess, watch, &mut output, rescale));
                 }
                 if start > work.lowest {
                     output.set_aside();

@@ -14,6 +14,7 @@ mod quantise;
 mod restore;
 mod scales;
 mod transpose;
+mod watch;
 
 pub use blackwell::{BlackwellConfig, blackwell_fp8, blackwell_mxfp8};
 pub use dequantise::dequantise;

@@ -1,7 +1,7 @@
 //! The notes behind a tensor's scales, which tell what was done to its rows before they were rounded.
 //!
 //! Each head of each sequence has a record of `f32` words: a mark, the centre's largest magnitude,
-//! and then a centre, the factors of a rotation, or both.
+//! whether the head is rotated, and then a centre, the signs of the rotation, or both.
 
 use tlx::*;
 
@@ -11,13 +11,11 @@ use crate::schedule::div_rem;
 /// The rows from which a centre is chosen.
 const SAMPLE: usize = 64;
 
-/// The most by which a channel is raised to match the widest, as a power of two.
-const MOST_GAIN: i32 = 3;
+/// Channels are alike if none is this many times as large as their mean, or as small.
+const ALIKE: f32 = 3.0;
 
 /// The most words that come before a record's vectors.
 const HEADER: usize = 4;
-
-const MANTISSA_BITS: usize = 23;
 
 /// Where the records lie, and how each is laid out.
 #[derive(Clone, Copy, Parameter, State)]
@@ -30,7 +28,7 @@ pub(super) struct Notes {
     mark: F32,
     /// Where each vector starts in a record, or 0 if it is not there.
     centre: I32,
-    factors: I32,
+    signs: I32,
     head_dim: I32,
 }
 
@@ -50,8 +48,8 @@ impl Notes {
         Record { notes: self, words, exists }
     }
 
-    pub fn has_factors(self) -> Bool {
-        self.factors > 0
+    pub fn has_signs(self) -> Bool {
+        self.signs > 0
     }
 }
 
@@ -67,14 +65,18 @@ impl Record {
         (self.words + 1).load_masked(self.exists, 0.0)
     }
 
+    pub fn is_rotated(self) -> Bool {
+        (self.words + 2).load_masked(self.exists & self.notes.has_signs(), 0.0) > 0.0
+    }
+
     /// What was taken off these columns of each row.
     pub fn centre(self, columns: Tile<i32>) -> Tile<f32> {
         self.vector(self.notes.centre, columns, 0.0)
     }
 
-    /// What they were then multiplied by, ahead of the Hadamard matrix: signed powers of two.
-    pub fn factors(self, columns: Tile<i32>) -> Tile<f32> {
-        self.vector(self.notes.factors, columns, 1.0)
+    /// What they were then multiplied by, ahead of the Hadamard matrix.
+    pub fn signs(self, columns: Tile<i32>) -> Tile<f32> {
+        self.vector(self.notes.signs, columns, 1.0)
     }
 
     fn vector(self, start: I32, columns: Tile<i32>, other: f32) -> Tile<f32> {
@@ -85,13 +87,14 @@ impl Record {
         self.exists & (start > 0) & (columns < self.notes.head_dim)
     }
 
-    fn write(self, centre: Tile<f32>, factors: Tile<f32>) {
+    fn write(self, centre: Tile<f32>, is_rotated: Bool, signs: Tile<f32>) {
         let (notes, at) = (self.notes, arange(HEADER));
         let header = select(at.eq(1), centre.abs().reduce_max(1).item(), notes.mark);
-        let length = select(notes.centre > 0, notes.centre, notes.factors);
+        let header = select(at.eq(2), select(is_rotated, val(1.0), 0.0), header);
+        let length = select(notes.centre > 0, notes.centre, notes.signs);
         (self.words + at).store_masked(header, at < length);
         let columns = arange(centre.shape()[1]).expand_dims(0);
-        for (start, vector) in [(notes.centre, centre), (notes.factors, factors)] {
+        for (start, vector) in [(notes.centre, centre), (notes.signs, signs)] {
             (self.words + start + columns).store_masked(vector, self.holds(start, columns));
         }
     }
@@ -106,7 +109,7 @@ struct Choice {
     /// The last bits of an `f32` that the centre does without.
     dropped_bits: U32,
     seed: U32,
-    /// If it has records, the factors undo those of the keys, of which a head serves `group` heads.
+    /// If it has records, the rotation is that of the keys, of which a head serves `group` heads.
     keys: Notes,
     group: I32,
 }
@@ -116,8 +119,8 @@ struct Choice {
 /// The centre is each channel's median, or as near to it as leaves three quarters of the sample no
 /// larger than they were. So a few rows cannot move it far, whatever they hold.
 ///
-/// A rotation spreads the rounding errors of wide channels over narrow ones, which large queries may
-/// then magnify. So the factors of centred rows also make their channels about equally wide.
+/// A rotation spreads the rounding errors of large channels over small ones, which large queries then
+/// magnify. So a head with a centre is rotated only if its channels are alike, as they came.
 #[tlx::kernel]
 pub fn annotate(
     head_dim: &usize,
@@ -133,8 +136,10 @@ pub fn annotate(
     export_constant("head_dim", head_dim);
     export_constant("tile_rows", SAMPLE);
     let ring = Ring::new(local_alloc([SAMPLE, head_dim], 1), 1);
+    let sorted = local_alloc::<bf16>([SAMPLE, head_dim], 1);
     let (sequence, head) = div_rem(program_id(0), heads);
-    let (mut centre, mut factors) = (zeros([1, head_dim]), random_signs(head_dim, choice.seed));
+    let (mut centre, mut signs) = (zeros([1, head_dim]), random_signs(head_dim, choice.seed));
+    let mut rotates = notes.has_signs();
     if notes.centre > 0 {
         let span = side.span(sequence, batch, head);
         let queries = choice.q.span(sequence, batch, head).len;
@@ -144,49 +149,43 @@ pub fn annotate(
         let rows = require_layout(local_load(*ring.consumer().wait()), &by_columns).to::<f32>();
         let exists = first + arange(SAMPLE).expand_dims(1) < span.len;
         let counts = exists & (rows.abs() < f32::INFINITY);
-        let (sample, size) = (select(counts, rows, f32::NAN), count(counts));
-        let quarter = size / 4;
-        let sign = select(count(sample.gt(0.0)) > quarter, full([1, head_dim], 1.0), -1.0);
-        let [median, quartile] =
-            [size / 2 + 1, size - quarter].map(|it| reached_by(sample * sign, it));
-        centre = shortened(median.min(quartile * 2.0) * sign, choice.dropped_bits);
-        if notes.has_factors() {
-            factors *= gains(reached_by((sample - centre).abs(), quarter + 1));
+        local_store(sorted[0], sort_columns(select(counts, rows, f32::INFINITY)).to());
+        let last = counts.to::<i32>().reduce_sum(0) - 1;
+        let at = |rank| select(last < 0, 0.0, local_gather(sorted[0], rank, 0).to::<f32>());
+        let [lower, median, upper] = [last / 4, last / 2, last - last / 4].map(at);
+        centre = median.max(upper.min(0.0) * 2.0).min(lower.max(0.0) * 2.0);
+        centre = shortened(centre, choice.dropped_bits);
+        let sizes = at(last - last / 8).max(-at(last / 8));
+        let mean = sizes.reduce_sum(1) / head_dim as f32;
+        let differs = (sizes > mean * ALIKE) | (sizes * ALIKE < mean);
+        rotates &= differs.to::<i32>().reduce_max(1).item() == 0;
+    }
+    if choice.keys.has_signs() {
+        let keys = choice.keys.of(sequence, batch, div_rem(head, choice.group).0);
+        (signs, rotates) = (keys.signs(arange(head_dim).expand_dims(0)), keys.is_rotated());
+    }
+    notes.of(sequence, batch, head).write(centre, rotates, signs);
+}
+
+/// Puts each in rising order, by a bitonic network.
+fn sort_columns(x: Tile<f32>) -> Tile<f32> {
+    let count = x.shape()[0];
+    let mut rows = Vec::from_iter((0..count).map(|row| x.slice([row, 0], x.shape().with(0, 1))));
+    for run in (1..=count.ilog2()).map(|bits| 1usize << bits) {
+        for apart in (0..run.ilog2()).rev().map(|bits| 1 << bits) {
+            for row in (0..count).filter(|row| row & apart == 0) {
+                let (low, high) =
+                    if row & run == 0 { (row, row + apart) } else { (row + apart, row) };
+                (rows[low], rows[high]) = (rows[low].min(rows[high]), rows[low].max(rows[high]));
+            }
         }
     }
-    if choice.keys.has_factors() {
-        let keys = choice.keys.of(sequence, batch, div_rem(head, choice.group).0);
-        factors = 1.0 / keys.factors(arange(head_dim).expand_dims(0));
-    }
-    notes.of(sequence, batch, head).write(centre, factors);
-}
-
-/// For each column.
-fn count(mask: Tile<bool>) -> Tile<i32> {
-    mask.to::<i32>().reduce_sum(0)
-}
-
-/// For each column, the largest `bf16` that `rows` of its elements reach, or 0. It goes bit by bit.
-#[tlx::device]
-fn reached_by(sample: Tile<f32>, rows: Tile<i32>) -> Tile<f32> {
-    let mut bits = zeros::<i32>(rows.shape());
-    for bit in (val(16)..31).rev() {
-        let higher = bits | (val(1) << bit);
-        bits = select(count(sample >= higher.bitcast::<f32>()) >= rows.max(1), higher, bits);
-    }
-    select(bits.bitcast::<f32>() < f32::MIN_POSITIVE, 0.0, bits.bitcast::<f32>())
+    concat(&rows, 0)
 }
 
 /// The nearest numbers whose last `bits` are zeros.
 fn shortened(x: Tile<f32>, bits: U32) -> Tile<f32> {
     (((x.bitcast::<u32>() + ((val(1u32) << bits) >> 1)) >> bits) << bits).bitcast()
-}
-
-/// The powers of two that take each width nearest to the largest, without passing it.
-fn gains(widths: Tile<f32>) -> Tile<f32> {
-    let bits = widths.bitcast::<i32>();
-    let exponents = ((bits.reduce_max(1) - bits) >> MANTISSA_BITS).min(MOST_GAIN);
-    ((exponents + 127) << MANTISSA_BITS).bitcast()
 }
 
 /// 1 or -1 for each column, by the top bit of a hash.

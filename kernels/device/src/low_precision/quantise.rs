@@ -37,18 +37,18 @@ pub fn quantise_fp8(
     written: Written<f32>,
     is_e5m2: Bool,
 ) {
-    let (head_dim, rotates) = (*head_dim, notes.has_factors());
+    let head_dim = *head_dim;
     let largest_code = select(is_e5m2, val(e5m2::MAX), e4m3::MAX);
-    let norm = select(rotates, val((head_dim as f32).sqrt().recip()), 1.0);
     let peak = |at: Place| notes.of(at.sequence, extents.batch, at.span.head).peak();
     let maps = (tensors.x, tensors.data);
     for_each_block(head_dim, maps, (side, extents, notes), peak, |block, to| {
-        let rows = block.centred_rows(8);
-        let x = if rotates { hadamard((rows * block.factors()).to()) } else { rows.to() };
+        let (rows, rotates) = (block.centred_rows(8), block.is_rotated());
+        let norm = select(rotates, val((head_dim as f32).sqrt().recip()), 1.0);
+        let x = if rotates { hadamard((rows * block.signs()).to()) } else { rows.to() };
         let largest = x.abs().reshape([SCALED_ROWS * head_dim]).reduce_max(0).item();
         let scale = (largest * norm / largest_code).max(LEAST_SCALE);
         let power = ((scale.bitcast::<u32>() + 0x007f_ffff) & 0x7f80_0000).bitcast::<f32>();
-        let scale = select(block.number(0) > 0.0, power, scale);
+        let scale = select(block.found() > 0.0, power, scale);
         (written.scales + block.scales(written.stride)).store(scale);
         let x = x * (norm / scale);
         if is_e5m2 {

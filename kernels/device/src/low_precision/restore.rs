@@ -89,7 +89,7 @@ struct Others {
 /// Adds the values' centre to `out`, and each query's score with the keys' centre to the LSE. The LSE
 /// as it was goes to `centred_lse`, unless that is null.
 ///
-/// Rows become NaN if their notes are not the quantiser's, or the rotations do not undo each other.
+/// Rows become NaN if their notes are not the quantiser's, or the rotations differ.
 #[tlx::kernel]
 pub fn restore_outputs(
     q: Desc<bf16>,
@@ -104,8 +104,8 @@ pub fn restore_outputs(
     let rows = Rows::new(side, extents, pass, HEAD_DIM);
     let (of_k, of_v) = (rows.of_keys(pass.k), rows.of_keys(others.v));
     let of_q = others.q.of(rows.place.sequence, extents.batch, rows.place.span.head);
-    let products = of_q.factors(arange(HEAD_DIM)) * of_k.factors(arange(HEAD_DIM));
-    let is_matched = products.ne(1.0).to::<i32>().reduce_max(0).item() == 0;
+    let differs = of_q.signs(arange(HEAD_DIM)).ne(of_k.signs(arange(HEAD_DIM))).to::<i32>();
+    let is_matched = (differs.reduce_max(0).item() == 0) & (of_q.is_rotated() == of_k.is_rotated());
     let is_sound = is_matched & of_q.is_genuine() & of_k.is_genuine() & of_v.is_genuine();
     let one = select(is_sound, val(1.0), f32::NAN);
 

@@ -6,10 +6,10 @@
 use tlx::*;
 
 use super::SCALED_ROWS;
+use super::watch::Watch;
 use crate::polynomial::exp2_partly_by_polynomial;
 use crate::problem::{Side, Span};
 use crate::schedule::first_slot;
-use crate::softmax::PARTIAL_SUMS as PARTS;
 use crate::work::Work;
 use crate::{Problem, Softmax};
 
@@ -18,14 +18,6 @@ use crate::{Problem, Softmax};
 const LIFT: f32 = 5.0;
 const SLACK: f32 = 3.75;
 const _: () = assert!(LIFT + SLACK < 8.8);
-
-/// A weight below 2^-10 rounds to zero, but counts in its row's sum. That is a small loss once the sum
-/// is this much for each key still to come. Until then the maximum also falls, to that of a block
-/// whose weights would be small.
-const AMPLE: f32 = 0.125;
-
-/// The most by which a maximum falls at once, as a power of two. It keeps the sums finite.
-const DEEPEST_FALL: f32 = 16.0;
 
 /// So many weights are added up to see whether one is too large. Equal ones must stay within the slack.
 const CHECKED: usize = 8;
@@ -104,7 +96,7 @@ pub(super) struct BlockScales {
     pub unit: F32,
     /// That over the block before's, as a power of two and as a factor.
     growth: [F32; 2],
-    pub ample: F32,
+    pub watch: Watch,
 }
 
 #[tlx::device]
@@ -112,14 +104,15 @@ impl BlockScales {
     pub const FIELDS: usize = 8;
 
     /// The unit before a tile's first block is 0.
-    pub fn new([of_keys, of_values]: [F32; 2], unit_before: F32, ample: F32) -> Self {
+    pub fn new([of_keys, of_values]: [F32; 2], unit_before: F32, watch: Watch) -> Self {
         let unit = at_least(unless_negative(of_values), LEAST_SCALE).log2();
         let growth = [unit - unit_before, (unit - unit_before).exp2()];
-        Self { of_keys: unless_negative(of_keys), unit, growth, ample }
+        Self { of_keys: unless_negative(of_keys), unit, growth, watch: watch.after(growth[0]) }
     }
 
     pub fn write(self, to: Smem<f32>) {
-        let fields = [self.of_keys, self.unit, self.growth[0], self.growth[1], self.ample];
+        let Self { of_keys, unit, growth, watch } = self;
+        let fields = [of_keys, unit, growth[0], growth[1], watch.ample, watch.floor];
         for (at, field) in fields.into_iter().enumerate() {
             local_store(to.slice([at], [1]), full([1], field));
         }
@@ -127,14 +120,9 @@ impl BlockScales {
 
     pub fn read(from: Smem<f32>) -> Self {
         let field = |at: usize| local_load(from.slice([at], [1])).item();
-        Self { of_keys: field(0), unit: field(1), growth: [field(2), field(3)], ample: field(4) }
+        let watch = Watch { ample: field(4), floor: field(5) };
+        Self { of_keys: field(0), unit: field(1), growth: [field(2), field(3)], watch }
     }
-}
-
-/// The part of a row's sum that is [ample](AMPLE) at a block of `keys`.
-pub(super) fn ample(problem: Problem, block: I32, keys: usize) -> F32 {
-    let [left, right] = [problem.window_left, problem.window_right].map(|it| it.to::<f32>());
-    ((block + 1) * keys).to::<f32>().min(left + right + 1.0) * (AMPLE / PARTS as f32)
 }
 
 /// No result passes for right if a scale is negative.
@@ -190,20 +178,13 @@ impl NarrowSoftmax {
         self.softmax.raise(scores, SLACK)
     }
 
-    /// Moves each row's maximum to a block's `highest` score, if that is further away than the slack:
-    /// up in any case, and down unless the sum is `ample`. Returns the factor on its earlier results.
-    pub fn follow(&mut self, highest: Tile<f32>, ample: F32) -> Tile<f32> {
-        let fall = self.fall(highest, ample);
+    /// Makes each row's maximum follow a block's `highest` score: up by [`Self::raise`], or down as
+    /// the `watch` has it. Returns the factor on the row's earlier results.
+    pub fn follow(&mut self, highest: Tile<f32>, watch: Watch) -> Tile<f32> {
+        let fall = watch.fall(self.softmax, highest);
         let factor = self.raise(highest) * fall.exp2();
         self.softmax.shift(fall, fall.exp2());
         factor
-    }
-
-    /// How far [`Self::follow`] lowers each maximum. A block that is all hidden moves none.
-    fn fall(self, highest: Tile<f32>, ample: F32) -> Tile<f32> {
-        let (gap, sum) = (LIFT - self.softmax.powers(highest), self.softmax.sums().reduce_sum(1));
-        let falls = (gap > SLACK) & (highest > f32::NEG_INFINITY) & (sum < ample * PARTS as f32);
-        select(falls, gap.min(DEEPEST_FALL), 0.0)
     }
 
     /// The weights of `scores`, if no maximum must rise for them.
@@ -218,7 +199,7 @@ impl NarrowSoftmax {
         &mut self,
         scores: Tile<f32>,
         guess: Tile<f32>,
-        ample: F32,
+        watch: Watch,
         earlier: &mut S,
         rescale: fn(&mut S, Tile<f32>),
     ) -> Tile<e4m3> {
@@ -228,13 +209,11 @@ impl NarrowSoftmax {
             (weights.to::<e4m3>(), parts.reduce(|a, b| a + b).expect("there are parts"))
         };
         let (mut weights, mut sums) = round_and_add(guess);
-        let may_rise = (sums > (LIFT + SLACK).exp2()).reshape([shape[0], shape[1] / PARTS, PARTS]);
-        let may_fall = (self.softmax.sums() < ample).expand_dims(1);
-        if (may_rise | may_fall).any_in_warp() {
+        if (sums > (LIFT + SLACK).exp2()).any_in_warp() | watch.may_fall(self.softmax) {
             let highest = scores.reduce_max(1);
             let rises = self.softmax.powers(highest) > LIFT + SLACK;
-            if (rises | (self.fall(highest, ample) > 0.0)).any_in_warp() {
-                rescale(earlier, self.follow(highest, ample));
+            if (rises | (watch.fall(self.softmax, highest) > 0.0)).any_in_warp() {
+                rescale(earlier, self.follow(highest, watch));
                 (weights, sums) = round_and_add(self.guess(scores));
             }
         }

@@ -384,6 +384,17 @@ def test_a_huge_value_that_no_query_attends_to(kernel, row, size):
     assert error(attend(q, k, v), q, k, v) < 0.07
 
 
+@pytest.mark.parametrize("size", [1e-12, 1e8, 1e30])
+@pytest.mark.parametrize("zeroed", [slice(0, 512), slice(128, None)])
+def test_values_of_any_size_beside_blocks_of_zeros(device, size, zeroed):
+    """Beyond 10^8 a sum may overflow, which must not pass for a result."""
+    q, k, v = normal(device, 16, 640, 640, head_dim=64)
+    v *= size
+    v[:, zeroed] = 0
+    out = fp8_attention(q, k, v)
+    assert error(out, q, k, v) < 0.07 or (size > 1e8 and not out.isfinite().any())
+
+
 @pytest.mark.parametrize("seeds", [(None, 5), (5, None), (5, 6), (5, 5)])
 @pytest.mark.parametrize("centre", [True, False])
 def test_queries_follow_the_rotation_of_the_keys(device, seeds, centre):

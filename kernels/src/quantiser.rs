@@ -81,6 +81,7 @@ pub enum Centre {
 
 impl<'a> Quantiser<'a> {
     /// For `bf16` of shape `[batch, length, heads, head_dim]`, with strides as attention takes them.
+    /// Keys have [`Quantiser::keys`].
     pub fn new<T>(x: Tensor<'a, T>) -> Self {
         let (x, sm_margin) = (x.untyped(), 0);
         Self { x, offsets: None, centre: None, window: None, seed: None, keys: None, sm_margin }

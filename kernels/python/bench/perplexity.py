@@ -53,7 +53,9 @@ def report(arguments: argparse.Namespace, device: str, has_mx: bool) -> bool:
     formats: dict[str, Attend] = {
         "bf16": tlx_kernels.flash_attn_func,
         "FP8": tlx_kernels.fp8_attention,
-    } | ({"MXFP8": padded_mxfp8} if has_mx else {})
+    }
+    if has_mx:
+        formats["MXFP8"] = padded_mxfp8
     found = {}
     print("| Attention | Perplexity | Over bf16's |\n|---|--:|--:|")
     for name, attend in formats.items():

@@ -64,9 +64,9 @@ def fp8_attention(
             the scales of `quantise_fp8`. It is 1 by default.
         k_descale: The same for `k`.
         v_descale: The same for `v`.
-        incoherent: Rotates `q` and `k` before they are rounded, which spreads their outliers. That
-            needs a bfloat16 `k`, and a head dim of 64, 128 or 256. If `quantise_fp8` has rotated `k`,
-            `q` follows it in any case.
+        incoherent: Rotates `q` and `k` before they are rounded, which spreads their outliers, in
+            each head that gains by it. That needs a bfloat16 `k`, and a head dim of 64, 128 or 256.
+            If `quantise_fp8` has rotated `k`, `q` follows it in any case.
         return_lse: Returns `(out, lse)`.
 
     Returns:

@@ -41,7 +41,7 @@ class Batch(NamedTuple):
         return x if self.is_jagged else x.view(len(self.lengths), self.lengths[0], *x.shape[1:])
 
     def shifted(self, x: Tensor) -> Tensor:
-        """`x` with about 100 added to four channels, and another sign in each head of each sequence."""
+        """`x` with about 100 added to four channels, which differ from sequence to sequence."""
         x = x.clone()
         for part in self.split(x):
             signs = torch.randn(self.heads, 4, device=x.device).sign()
@@ -234,7 +234,7 @@ def check_centre(side: Batch, x: Tensor) -> Shares:
     scales = quantise_fp8(x, offsets, rotation_seed=0)[1]
     records = scales[..., _notes.shape(x, offsets, 0)[2] :]
     length = _notes.fp8_length(x, centred=True, rotated=True)
-    all_ = records[0].split(length, -1) if side.is_jagged else records.unbind()
+    all_ = torch.split(records[0], length, -1) if side.is_jagged else records.unbind()
     pairs = zip(all_, side.split(x), strict=True)
     found = (it[:, -2 * head_dim : -head_dim].double().equal(narrow.centre(of)) for it, of in pairs)
     return {"centre": 0.0 if all(found) else torch.inf}
@@ -259,11 +259,10 @@ def judge_outputs(case: Case, inputs: Sequence[Tensor], out: Tensor, lse: Tensor
     sides, shares = (case.queries, case.keys, case.keys), {"out": 0.0, "lse": 0.0}
     parts = [side.split(x.detach().double()) for side, x in zip(sides, inputs, strict=True)]
     found = zip(case.queries.split(out), case.queries.split(lse, 1), strict=True)
-    for (own_out, own_lse), *qkv in zip(found, *parts, strict=True):
-        exact, exact_lse = _reference.dense(*qkv, causal=case.causal, window=case.window)
-        spread = _reference.dense(
-            *qkv[:2], narrow.centred(qkv[2]), causal=case.causal, window=case.window
-        )[0]
+    mask: dict[str, Any] = {"causal": case.causal, "window": case.window}
+    for (own_out, own_lse), q, k, v in zip(found, *parts, strict=True):
+        exact, exact_lse = _reference.dense(q, k, v, **mask)
+        spread = _reference.dense(q, k, narrow.centred(v), **mask)[0]
         bound = 0.07 * distance(spread, 0 * spread) + _ROUNDING * distance(exact, 0 * exact)
         shares["out"] = max(shares["out"], distance(own_out, exact) / max(bound, 1e-300))
         gaps = _reference.distance(own_lse, exact_lse)

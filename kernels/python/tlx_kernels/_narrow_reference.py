@@ -53,7 +53,7 @@ def centre(x: Tensor) -> Tensor:
     if (last := len(sample) - 1) < 0:
         return sample.sum(0)
     lower, median, upper = sample.sort(0).values[[last // 4, last // 2, last - last // 4]]
-    return median.clamp(2 * upper.clamp(max=0), 2 * lower.clamp(min=0))
+    return torch.clamp(median, 2 * upper.clamp(max=0), 2 * lower.clamp(min=0))
 
 
 def centred(x: Tensor) -> Tensor:
@@ -150,7 +150,7 @@ def backward(
     causal: bool = False,
     window: Window = (None, None),
 ) -> list[Tensor]:
-    """MXFP8's `dq`, `dk` and `dv`, from the unrounded `q`, `k` less its `centre`, `v` and `dout`."""
+    """MXFP8's `dq`, `dk` and `dv`, from the unrounded `q`, centred `k`, `v` and `dout`."""
     q, k, v, narrow_dout = (through_mx(x) for x in (*inputs, dout))
     weights = _scores(q, k, scale, causal, window).softmax(-1).nan_to_num(0)
     delta = (out.double() * dout).sum(-1).T - dlse

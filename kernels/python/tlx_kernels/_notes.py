@@ -1,7 +1,7 @@
 """The shapes of the quantisers' scales, which tell what their notes hold.
 
-The native half has the same rules, and refuses a shape that breaks them. These serve where it cannot
-be asked, as under `torch.compile`.
+The native half has the same rules, and refuses a shape that breaks them. These serve where it
+cannot be asked, as under `torch.compile`.
 """
 
 from torch import Tensor

@@ -25,6 +25,10 @@ const CHECKED: usize = 8;
 /// A smaller scale counts as this, so that the ratio of two stays finite.
 pub(super) const LEAST_SCALE: f32 = 1.0 / (1u128 << 64) as f32;
 
+/// Between scales further apart than this power of two, a row's sum would vanish or overflow. The
+/// row is then NaN.
+const WIDEST_GAP: f32 = 100.0;
+
 /// The launch arguments that scale Q, K and V.
 #[derive(Clone, Copy, Parameter, State)]
 pub(super) struct Scales {
@@ -106,7 +110,8 @@ impl BlockScales {
     /// The unit before a tile's first block is 0.
     pub fn new([of_keys, of_values]: [F32; 2], unit_before: F32, watch: Watch) -> Self {
         let unit = at_least(unless_negative(of_values), LEAST_SCALE).log2();
-        let growth = [unit - unit_before, (unit - unit_before).exp2()];
+        let power = unit - unit_before;
+        let growth = [power, select(power < -WIDEST_GAP, f32::NAN, power.exp2())];
         Self { of_keys: unless_negative(of_keys), unit, growth, watch: watch.after(growth[0]) }
     }
 
@@ -229,7 +234,7 @@ impl NarrowSoftmax {
     /// As [`Softmax::finish`].
     pub fn finish(self) -> (Tile<f32>, Tile<f32>) {
         let (normaliser, lse) = self.softmax.finish();
-        // Scales that lie 2^100 apart can overflow the sum, which must not pass for a row of zeros.
+        // A sum that has overflowed must not pass for a row of zeros.
         (select(lse == f32::INFINITY, f32::NAN, normaliser * self.unit.exp2()), lse)
     }
 }

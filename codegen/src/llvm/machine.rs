@@ -103,7 +103,21 @@ fn optimise_and_emit(
     module.run_passes("default<O3>", target, PassBuilderOptions::create())?;
     let optimised = module.to_string();
     let ptx = target.write_to_memory_buffer(module, FileType::Assembly)?;
-    Ok((optimised, String::from_utf8_lossy(ptx.as_slice()).trim_end_matches('\0').to_owned()))
+    let ptx = String::from_utf8_lossy(ptx.as_slice());
+    Ok((optimised, without_inline_positions(ptx.trim_end_matches('\0'))))
+}
+
+/// LLVM 23 counts the source line up within inline PTX, but our lines are the numbers of sites.
+fn without_inline_positions(ptx: &str) -> String {
+    let mut is_inline = false;
+    String::from_iter(ptx.split_inclusive('\n').filter(|line| {
+        match line.trim() {
+            "// begin inline asm" => is_inline = true,
+            "// end inline asm" => is_inline = false,
+            _ => {}
+        }
+        !(is_inline && line.starts_with("\t.loc\t"))
+    }))
 }
 
 #[cfg(test)]
@@ -116,6 +130,16 @@ mod tests {
              define ptx_kernel void @k(ptr %p) {{ {body}\nret void }}
              !llvm.module.flags = !{{!0}}\n!0 = !{{i32 2, !\"Debug Info Version\", i32 3}}"
         ))
+    }
+
+    #[test]
+    fn inline_ptx_keeps_the_position_before_it() {
+        let ptx = |inner: &str| {
+            format!(
+                "\t.loc\t1 7 2\n\t// begin inline asm\n{inner}exit;\n\t// end inline asm\n\t.loc\t1 9 2\n"
+            )
+        };
+        assert_eq!(without_inline_positions(&ptx("\t.loc\t1 8 2\n")), ptx(""));
     }
 
     #[test]
@@ -132,7 +156,7 @@ mod tests {
             (call("nanosleep", "i8 1"), "llvm.nvvm.nanosleep"),
             (call("absent", ""), "it has no `llvm.nvvm.absent`"),
             (call("tcgen05.wait.ld", ""), "Cannot select"),
-            (compile("", "call void asm sideeffect \"\", \"q\"(ptr %p)"), "constraint"),
+            (compile("", "call void asm sideeffect \"\", \"Z\"(ptr %p)"), "constraint"),
         ] {
             let error = outcome.unwrap_err();
             assert!(error.contains(says), "{error}");

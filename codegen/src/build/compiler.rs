@@ -205,9 +205,12 @@ pub(super) fn check_name(name: &str) -> Result<(), Error> {
 mod tests {
     use std::fs::{self, File};
 
-    use tlx_ir::{Builder, Location};
-
     use super::*;
+
+    #[tlx::kernel]
+    fn store_one(x: tlx::Ptr<i32>) {
+        x.store(1);
+    }
 
     fn cut_cubins(path: &Path) -> usize {
         if let Ok(children) = fs::read_dir(path) {
@@ -223,7 +226,7 @@ mod tests {
     #[test]
     fn a_kernel_is_built_again_when_both_of_its_entries_are_cut_short() {
         let compiler = Compiler { cache: Cache::temporary().unwrap(), ..Compiler::new().unwrap() };
-        let kernel = Builder::new("k", Location::caller().into()).kernel().clone();
+        let kernel = store_one().unwrap();
         let first = compiler.compile("k", Arch::Sm90a, &kernel).unwrap();
         assert_eq!(cut_cubins(compiler.cache.root()), 3);
         assert_eq!(compiler.compile("k", Arch::Sm90a, &kernel).unwrap(), first);

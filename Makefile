@@ -7,6 +7,7 @@ PTXAS := nvidia-cuda-nvcc==13.5.37
 NVDISASM := nvidia-cuda-nvdisasm==13.5.76
 # codegen/src/llvm/loader.rs accepts the same releases.
 LLVMS := 22 23
+LLVM_PREFIX := .tools/llvm
 MATURIN := maturin==1.16.0
 LINTERS := mypy==2.4.1 ruff==0.17.5
 PEERS := "flash-attn-4[cu13]==4.0.0b43" nvidia-cudnn-frontend==1.18.0
@@ -96,14 +97,13 @@ staging:
 random-bundle: tools
 	$(PYTHON) tests/gpu-bundle/pack.py target/random-bundle random
 
-# With each LLVM that we accept, builds every shipped kernel and example, and simulates attention and
-# random programs. It needs micromamba.
-llvms: tools $(LLVMS:%=.tools/llvm-%/ready)
+# With each LLVM that we accept, builds every shipped kernel, and simulates attention, the compiler's
+# cases and random programs. It needs micromamba. ARGS go to the tests.
+llvms: tools $(LLVMS:%=$(LLVM_PREFIX)-%/ready)
 	set -e; for release in $(LLVMS); do \
-		export TLX_LLVM="$(CURDIR)/.tools/llvm-$$release/lib/libLLVM.so.$$release.1"; \
-		cargo build -p tlx-kernels -p tlx-examples -p tlx-random --features tlx-kernels/all; \
-		CUDA_VISIBLE_DEVICES= target/debug/demo; \
-		target/debug/tlx-random 500; \
+		export TLX_LLVM="$$(realpath $(LLVM_PREFIX)-$$release)/lib/libLLVM.so.$$release.1"; \
+		cargo test -p tlx-tests --test machine_code --test compiler --test attention -- $(ARGS); \
+		cargo run --quiet -p tlx-random -- 500; \
 	done
 
 # Random attention problems on both simulated targets. ARGS="COUNT FIRST_SEED"; 500 from 0 by default.
@@ -171,8 +171,8 @@ $(NVIDIA_STAMP): | .tools/python/bin/pip
 	@# Kernels that were built without ptxas must be built again.
 	touch codegen/build.rs $@
 
-.tools/llvm-%/ready:
-	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge libllvm$*
+$(LLVM_PREFIX)-%/ready:
+	micromamba create --quiet --yes --prefix "$(abspath $(@D))" --channel conda-forge libllvm$*
 	touch $@
 
 .tools/python/bin/pip:

@@ -1,13 +1,16 @@
 //! What attention does about its inputs' notes: it refuses those that do not fit each other, and puts
 //! the centres back into its results.
 
-use tlx_runtime::{Arg, Device, Dtype, Result, Tensor};
+use tlx_runtime::{Arg, Complaint, Device, Dtype, Result, Tensor};
 
 use crate::checks::{Named, refuse};
 use crate::notes::{self, Kind, Notes};
 use crate::problem::{Problem, heads_first};
 use crate::selection::{Build, Role, Wanted};
 use crate::{Attention, Gradients};
+
+/// The arguments that the kernel complains about, in the order of its numbers.
+const SCALES: [&str; 3] = ["q_scales", "k_scales", "v_scales"];
 
 /// The tensors that centred keys need.
 #[derive(Clone, Copy, Debug, Default)]
@@ -120,6 +123,7 @@ impl<'a> Restoration<'a> {
             ("q", heads_first(unrounded_q.unwrap_or(out))?.into()),
             ("out", heads_first(out)?.into()),
             ("centred_lse", centred_lse.into()),
+            ("alarm_word", self.device.alarm("attention", &SCALES, explain)?.into()),
         ];
         let others = [q.arguments(notes::INPUTS[0])?, v.arguments(notes::INPUTS[2])?];
         self.launch(lse, &[&own[..], others.as_flattened()].concat())
@@ -148,4 +152,12 @@ impl<'a> Restoration<'a> {
         // each sequence, and the kernel clamps the offsets to the rows.
         unsafe { self.kernel.launch(self.device, ctas, &args) }
     }
+}
+
+fn explain(Complaint { kind, .. }: Complaint) -> String {
+    let fault = match kind {
+        0 => "their shape has room for the quantiser's notes, but none are there",
+        _ => "`q` is rotated with another seed than `k`",
+    };
+    format!("{fault}, so the rows concerned are NaN")
 }

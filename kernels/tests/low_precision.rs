@@ -126,6 +126,8 @@ fn fp8_that_does_not_fit_is_refused() {
         let (out, lse) = inputs.forward(attend(rotated, keys, plain)).unwrap();
         assert!(out.iter().all(|it| it.is_nan() == is_nan));
         assert!(lse.iter().all(|it| it.is_nan() == is_nan));
+        let fault = inputs.device.synchronize().err().map(|error| error.to_string());
+        assert_eq!(fault.is_some_and(|it| it.contains("`q_scales` of an earlier call")), is_nan);
     }
 }
 

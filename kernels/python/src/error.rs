@@ -47,6 +47,9 @@ fn flash_attn_name(name: &str) -> &str {
         "q_offsets" => "cu_seqlens_q",
         "k_offsets" => "cu_seqlens_k",
         "k_used" => "seqused_k",
+        "q_scales" => "q_descale",
+        "k_scales" => "k_descale",
+        "v_scales" => "v_descale",
         other => other,
     }
 }

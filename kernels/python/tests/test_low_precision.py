@@ -430,9 +430,13 @@ def test_scales_that_are_not_what_they_seem_give_nan(device):
     [x] = normal(device, 8, head_dim=64)
     data, scales = quantise_fp8(x)
     for name in "qkv":
-        for wrong in torch.ones_like(scales), -torch.ones(1, device=device):
-            arguments = dict.fromkeys("qkv", x) | {name: data, f"{name}_descale": wrong}
-            assert fp8_attention(**arguments).isnan().all()
+        arguments, descale = dict.fromkeys("qkv", x) | {name: data}, f"{name}_descale"
+        assert fp8_attention(**arguments, **{descale: -torch.ones(1, device=device)}).isnan().all()
+        assert fp8_attention(**arguments, **{descale: torch.ones_like(scales)}).isnan().all()
+        # Queries with notes are dequantised first, so only their NaN tells.
+        if name != "q":
+            with pytest.raises(ValueError, match=f"`{descale}` of an earlier call"):
+                tlx_kernels.synchronize()
 
 
 @pytest.mark.usefixtures("simulator")

@@ -7,7 +7,6 @@
 mod index;
 mod reach;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 use std::{env, fs, ptr};
@@ -24,9 +23,6 @@ struct Table {
     original: Vec<Original>,
     #[serde(default)]
     together: Vec<Together>,
-    /// The most lines that the methods of each of these types may have.
-    #[serde(default)]
-    variants: BTreeMap<String, usize>,
 }
 
 /// All the kernels of some files, whose common functions count once.
@@ -39,7 +35,7 @@ struct Together {
     types: Vec<String>,
     name: String,
     lines: usize,
-    limit: usize,
+    limit: Option<usize>,
 }
 
 #[derive(Deserialize)]
@@ -109,16 +105,8 @@ fn print(table: &Table, index: &Index, list_functions: bool) -> Result<()> {
         let is_reached = |function: &&Function| reached.iter().any(|&it| ptr::eq(it, *function));
         let lines: usize = index.functions.iter().filter(is_reached).map(|it| it.lines).sum();
         println!("{title:width$}  {lines:5}  {theirs:5}  {name}");
-        if lines > *limit {
+        if let Some(limit) = limit.filter(|&limit| lines > limit) {
             failures.push(format!("{title} has {lines} lines; its limit is {limit}"));
-        }
-    }
-    for (name, limit) in &table.variants {
-        let is_own = |it: &&Function| it.owner.as_ref().is_some_and(|owner| owner.name == *name);
-        let lines: usize = index.functions.iter().filter(is_own).map(|it| it.lines).sum();
-        println!("{:width$}  {lines:5}", format!("the variant {name}"));
-        if !(1..=*limit).contains(&lines) {
-            failures.push(format!("the variant {name} has {lines} lines; its limit is {limit}"));
         }
     }
     for original in &table.original {

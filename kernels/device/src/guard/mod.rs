@@ -35,15 +35,18 @@ struct Alarm {
     of_keys: [Strided; 2],
 }
 
-impl Alarm {
-    /// Of several complaints, the host hears the greatest.
-    fn raise(self, complaint: I64) {
-        let _ = atomic_max(self.alarm_word.ordered(MemoryOrder::Relaxed), complaint);
-    }
+/// Leaves a complaint in an alarm's `word`. Of several, the host hears the greatest.
+pub(crate) fn raise(word: Ptr<i64>, complaint: I64) {
+    let _ = atomic_max(word.ordered(MemoryOrder::Relaxed), complaint);
 }
 
 /// What the runtime reads as a `Complaint`, where `is_due`; and elsewhere 0.
-fn complaint(is_due: Tile<bool>, argument: usize, kind: usize, number: Tile<i32>) -> Tile<i64> {
+pub(crate) fn complaint(
+    is_due: Tile<bool>,
+    argument: usize,
+    kind: usize,
+    number: Tile<i32>,
+) -> Tile<i64> {
     select(is_due, number.to::<i64>() + (((1 + argument) << 40) | (kind << 32)), 0)
 }
 

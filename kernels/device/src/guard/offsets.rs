@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tlx::*;
 
-use super::{Alarm, LANES, WARPS, complaint, poison};
+use super::{Alarm, LANES, WARPS, complaint, poison, raise};
 use crate::Problem;
 use crate::problem::{Side, Span};
 
@@ -35,7 +35,7 @@ pub fn offsets(alarm: Alarm, expected: Expected, problem: Problem) {
     }
     let worst = complaints.reduce_max(0).item();
     if worst > 0 {
-        alarm.raise(worst);
+        raise(alarm.alarm_word, worst);
         let concerns_all = (worst >> 40) > PLAN;
         for sequence in 0..problem.batch.max(1) {
             let own = expected.complaints(problem, sequence + arange(1)).item();

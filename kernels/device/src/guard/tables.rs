@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use tlx::*;
 
-use super::{Alarm, LANES, WARPS, complaint, poison};
+use super::{Alarm, LANES, WARPS, complaint, poison, raise};
 use crate::reading::Reading;
 use crate::rules::{Cut, Rules};
 use crate::work::Work;
@@ -59,7 +59,7 @@ pub(crate) fn tables<V: Variant>(cut: &Cut, alarm: Alarm, problem: Problem, vari
     }
     let worst = local_load(worst).item();
     if worst > 0 {
-        alarm.raise(worst);
+        raise(alarm.alarm_word, worst);
         for result in alarm.of_queries {
             poison(result, work.out, Range { start: head, end: head + 1 });
         }

@@ -8,11 +8,16 @@ use tlx::*;
 use super::blocks::{Blocks, Extents, Place};
 use super::notes::{Notes, Record};
 use super::{SCALED_ROWS, packed};
+use crate::guard::{complaint, raise};
 use crate::problem::Side;
 use crate::schedule::div_rem;
 
 /// The columns that are taken at once.
 const SLICE: usize = 64;
+
+/// The kinds of complaint, as the host numbers them.
+const NO_NOTES: usize = 0;
+const OTHER_ROTATION: usize = 1;
 
 /// The widest head.
 const HEAD_DIM: usize = 256;
@@ -89,12 +94,14 @@ struct Others {
 /// Adds the values' centre to `out`, and each query's score with the keys' centre to the LSE. The LSE
 /// as it was goes to `centred_lse`, unless that is null.
 ///
-/// Rows become NaN if their notes are not the quantiser's, or the rotations differ.
+/// Rows become NaN if their notes are not the quantiser's, or the rotations differ. It then complains
+/// about the scales of `q`, `k` or `v`, in `alarm_word`.
 #[tlx::kernel]
 pub fn restore_outputs(
     q: Desc<bf16>,
     out: Desc<bf16>,
     centred_lse: Ptr<f32>,
+    alarm_word: Ptr<i64>,
     side: Side,
     extents: Extents,
     pass: Pass,
@@ -108,6 +115,16 @@ pub fn restore_outputs(
     let is_matched = (differs.reduce_max(0).item() == 0) & (of_q.is_rotated() == of_k.is_rotated());
     let is_sound = is_matched & of_q.is_genuine() & of_k.is_genuine() & of_v.is_genuine();
     let one = select(is_sound, val(1.0), f32::NAN);
+    if !is_sound {
+        let about = |input: usize, kind: usize, is_due: Bool| {
+            complaint(rows.sees_keys() & is_due, input, kind, zeros([1, 1]))
+        };
+        let mut worst = about(0, OTHER_ROTATION, !is_matched & of_q.is_genuine());
+        for (input, record) in [of_q, of_k, of_v].into_iter().enumerate() {
+            worst = worst.max(about(input, NO_NOTES, !record.is_genuine()));
+        }
+        raise(alarm_word, worst.reduce_max(0).item());
+    }
 
     let (mut loads, mut queries) = (ring.producer(), ring.consumer());
     let mut shifts = zeros::<f32>([SCALED_ROWS, 1]);

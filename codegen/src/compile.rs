@@ -67,6 +67,7 @@ pub(crate) fn lower(kernel: &Kernel, name: &str, arch: Arch, mode: Mode) -> Resu
     launch.cluster = kernel.cluster.map(|ctas| ctas as u32);
     let mut bundle = Bundle::new(name, arch, params, launch, annotate(&ptx, kernel, &plan, &marks));
     (bundle.constants, bundle.wait_sites, bundle.log) = (kernel.constants.clone(), wait_sites, log);
+    bundle.key = kernel.key.as_ref().map(|key| key.parse().expect("a key is JSON"));
     let tensor_memory_columns = plan.memory.tensor_columns as u32;
     Ok(Lowered {
         bundle,
@@ -97,7 +98,9 @@ fn params(kernel: &Kernel, descriptors: &DescriptorPlan) -> Result<Vec<Param>, E
             _ if param.step_of.is_some() => ParamKind::RaggedStep,
             scalar => ParamKind::Scalar(abi_dtype(scalar.dtype())),
         };
-        Ok(Param::new(&param.name, kind))
+        let mut declared = Param::new(&param.name, kind);
+        declared.path.clone_from(&param.path);
+        Ok(declared)
     };
     kernel.params.iter().map(declare).collect()
 }

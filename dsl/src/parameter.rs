@@ -67,12 +67,13 @@ impl<P: Parameter, const N: usize> Parameter for [P; N] {
 
 #[track_caller]
 fn declare(name: &str, ty: Type) -> Handle {
+    let path = with(|trace| trace.declaring.clone());
     Handle::new(build(Location::caller(), |builder| {
         if builder.kernel().params.iter().any(|param| param.name == name) {
             let error = Error::new(format!("two launch arguments are called `{name}`"));
             return Err(error.help("rename one; a struct's fields count by their own names"));
         }
-        Ok(builder.param(name, ty))
+        Ok(builder.param(name, path, ty))
     }))
 }
 
@@ -97,13 +98,22 @@ impl<T: Element> Val<T> {
 /// Declares an argument of the kernel's signature.
 #[track_caller]
 pub fn parameter<P: Parameter>(name: &str) -> P {
-    P::declare(name, "")
+    declare_within(name, name, "")
 }
 
 /// Declares a field of a struct that derives [`Parameter`].
 #[track_caller]
 pub fn field<P: Parameter>(prefix: &str, name: &str) -> P {
-    P::declare(&format!("{prefix}{name}"), &format!("{prefix}{name}_"))
+    declare_within(name, &format!("{prefix}{name}"), &format!("{prefix}{name}_"))
+}
+
+/// [`Parameter::declare`], with one more `step` on the path of what it declares.
+#[track_caller]
+fn declare_within<P: Parameter>(step: &str, name: &str, prefix: &str) -> P {
+    with(|trace| trace.declaring.push(step.to_owned()));
+    let declared = P::declare(name, prefix);
+    with(|trace| trace.declaring.pop());
+    declared
 }
 
 /// Tells the host a build-time number, such as the tile size from which it works out the grid.

@@ -31,6 +31,8 @@ pub(crate) struct Trace {
     pub names: Names,
     /// The device loops and branches being recorded, outermost first.
     pub control: Vec<Location>,
+    /// The argument of the signature that is being declared, and the fields within it.
+    pub declaring: Vec<String>,
     pub tasks: Tasks,
     pub marks: Marks,
     steps: usize,
@@ -104,6 +106,7 @@ pub fn trace(name: &str, body: impl FnOnce()) -> Result<Kernel, Error> {
         frames: Frames::new(location),
         names: Names::default(),
         control: Vec::new(),
+        declaring: Vec::new(),
         tasks: Tasks::default(),
         marks: Marks::default(),
         steps: 0,

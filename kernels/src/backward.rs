@@ -3,25 +3,31 @@
 //! `prepare` takes each row's `delta`, and `backward` writes `dk` and `dv`. How `dq` gets from its
 //! tiles to the tensor is up to a [`QueryGradient`].
 
+use tlx_catalogue::{Companion, Role};
 use tlx_runtime::{Device, Result, Tensor};
 
+use crate::built::Build;
 use crate::checks::refuse;
 use crate::guard::Results;
 use crate::own::Arguments;
 use crate::problem::{Problem, heads_first, stand_in};
-use crate::query_gradient::{QueryGradient, is_short};
+use crate::query_gradient::QueryGradient;
 use crate::restoration::Restoration;
 use crate::schedule::{Schedule, Work};
-use crate::scratch::{Parts, Scratch};
-use crate::selection::{Build, Role, Wanted};
-use crate::sparse::Sparse;
-use crate::{Attention, MxScales, Scheduler};
+use crate::scratch::Parts;
+use crate::sparse::Lists;
+use crate::{Attention, MxScales};
 
 // The parts of the scratch. Those before `DQ` start as zeros, and so does that if it holds sums.
 const COUNTER: usize = 0;
 const TURNS: usize = 1;
-const DQ: usize = 2;
-const DELTA: usize = 3;
+const MASK: usize = 2;
+const DQ: usize = 3;
+const DELTA: usize = 4;
+const LISTS: usize = 5;
+const PARTS: usize = 6;
+
+type Scratch<'a> = crate::scratch::Scratch<'a, PARTS>;
 
 /// The gradients that the backward pass reads, and those that it writes.
 #[derive(Clone, Copy, Debug)]
@@ -80,7 +86,9 @@ impl Attention<'_> {
         let lse = restoration.as_ref().map_or(Ok(lse), Restoration::centred_lse)?;
         check(device, &problem, &out, &lse, &gradients)?;
         problem.guarded(device, &Results::of_backward(&gradients)?, || {
-            problem.with_positive_scale(device, |it| it.backward(device, out, lse, gradients))?;
+            problem.with_positive_scale(device, |it| {
+                Pass::new(device, it)?.run(out, lse, &gradients)
+            })?;
             problem.restore_sign(device, gradients.dq)?;
             restoration.map_or(Ok(()), |restoration| restoration.dq(lse, &gradients))
         })
@@ -89,38 +97,7 @@ impl Attention<'_> {
     /// The size of the [scratch](Attention::scratch) that the backward pass needs on `device`. It is
     /// linear in the numbers of queries and of keys.
     pub fn backward_scratch_bytes(&self, device: &Device) -> Result<usize> {
-        let problem = Problem::of(self)?;
-        if let Some(sparse) = Sparse::of(device, &problem, Role::Backward)? {
-            return sparse.scratch_bytes();
-        }
-        Ok(Pass::new(device, &problem)?.parts().bytes())
-    }
-}
-
-impl Problem<'_> {
-    fn backward(
-        &self,
-        device: &Device,
-        out: Tensor,
-        lse: Tensor,
-        gradients: Gradients,
-    ) -> Result<()> {
-        if let Some(sparse) = Sparse::of(device, self, Role::Backward)? {
-            return sparse.run(|listed| listed.backward(device, out, lse, gradients));
-        }
-        let pass = Pass::new(device, self)?;
-        let own = self.options().scores.arguments(&pass.backward, gradients.learned)?;
-        self.audit(device, &pass.backward, &own)?;
-        pass.parts().provide(device, self.options().scratch, |scratch| {
-            pass.dq.start(device, self, gradients.dq)?;
-            pass.prepare(&scratch, out, &gradients)?;
-            gradients.learned.iter().try_for_each(|(_, sums)| device.zero(*sums))?;
-            if !gradients.learned.is_empty() {
-                pass.sinks(&scratch, lse, &own)?;
-            }
-            pass.backward(&scratch, lse, &gradients, &own)?;
-            pass.dq.finish(device, (self, &pass.backward), dq_part(&scratch)?, gradients.dq)
-        })
+        Ok(Pass::new(device, &Problem::of(self)?)?.parts()?.bytes())
     }
 }
 
@@ -160,29 +137,46 @@ struct Pass<'a> {
     backward: Build<'a>,
     dq: QueryGradient<'a>,
     schedule: Schedule<'a>,
+    lists: Lists<'a>,
 }
 
 impl<'a> Pass<'a> {
     fn new(device: &'a Device, problem: &'a Problem<'a>) -> Result<Self> {
-        let options = problem.options();
-        let wanted =
-            Wanted { arch: device.arch(), dtype: problem.dtype, head_dim: problem.q.head_dim };
-        let backward = choose_kernel(device, problem)?;
-        let dq = QueryGradient::new(problem, &backward, wanted)?;
-        let takes_turns = options.deterministic;
+        let backward = problem.backward_kernel(device)?;
+        let takes_turns = problem.options().deterministic;
         let work = Work { side: problem.k, is_backward: true, plan: None, takes_turns };
         Ok(Self {
             device,
             problem,
-            prepare: options.scores.kernel(Role::Prepare, wanted)?,
+            dq: QueryGradient::new(device, problem, &backward)?,
+            prepare: problem.row_kernel(device, Role::Prepare)?,
             backward,
-            dq,
             schedule: Schedule::new(device, problem, &backward, work)?,
+            lists: Lists::of(problem, backward),
         })
     }
 
-    fn parts(&self) -> Parts<4> {
-        let (mut words, rows) = ([0; 4], self.problem.out.all_rows());
+    fn run(&self, out: Tensor, lse: Tensor, gradients: &Gradients) -> Result<()> {
+        let Self { device, problem, backward, .. } = *self;
+        let own = problem.options().scores.arguments(&backward, gradients.learned)?;
+        problem.audit(device, &backward, &own)?;
+        self.parts()?.provide(device, problem.options().scratch, |scratch| {
+            let lists = self.lists.write(device, (scratch.part(MASK)?, scratch.part(LISTS)?))?;
+            let own = [lists, own].concat();
+            self.dq.start(device, problem, gradients.dq)?;
+            self.prepare(&scratch, out, gradients)?;
+            gradients.learned.iter().try_for_each(|(_, sums)| device.zero(*sums))?;
+            if !gradients.learned.is_empty() {
+                self.sinks(&scratch, lse, &own)?;
+            }
+            self.backward(&scratch, lse, gradients, &own)?;
+            self.dq.finish(device, (problem, &backward), dq_part(&scratch)?, gradients.dq)
+        })
+    }
+
+    fn parts(&self) -> Result<Parts<PARTS>> {
+        let (mut words, rows) = ([0; PARTS], self.problem.out.all_rows());
+        [words[MASK], words[LISTS]] = self.lists.words()?;
         words[COUNTER] = self.schedule.counter_words();
         if self.problem.options().deterministic && self.dq.is_summed() {
             let skips = self.backward.exports("skips");
@@ -190,10 +184,10 @@ impl<'a> Pass<'a> {
         }
         words[DQ] = self.dq.words(self.problem, &self.backward);
         words[DELTA] = rows;
-        Parts { words, zeroed: if self.dq.is_summed() { DELTA } else { DQ } }
+        Ok(Parts { words, zeroed: if self.dq.is_summed() { DELTA } else { DQ } })
     }
 
-    fn prepare(&self, scratch: &Scratch<4>, out: Tensor, gradients: &Gradients) -> Result<()> {
+    fn prepare(&self, scratch: &Scratch, out: Tensor, gradients: &Gradients) -> Result<()> {
         if out.is_empty() {
             return Ok(());
         }
@@ -210,8 +204,8 @@ impl<'a> Pass<'a> {
         unsafe { self.prepare.launch(self.device, side.tiles(self.prepare.tile_rows), &args) }
     }
 
-    fn sinks(&self, scratch: &Scratch<4>, lse: Tensor, own: &Arguments) -> Result<()> {
-        let kernel = self.problem.companion(self.device, &self.backward, "sinks");
+    fn sinks(&self, scratch: &Scratch, lse: Tensor, own: &Arguments) -> Result<()> {
+        let kernel = self.backward.companion(self.device, Companion::Sinks);
         if lse.is_empty() || !self.backward.exports("has_sink") {
             return Ok(());
         }
@@ -224,7 +218,7 @@ impl<'a> Pass<'a> {
 
     fn backward(
         &self,
-        scratch: &Scratch<4>,
+        scratch: &Scratch,
         lse: Tensor,
         gradients: &Gradients,
         own: &Arguments,
@@ -261,36 +255,6 @@ impl<'a> Pass<'a> {
     }
 }
 
-fn dq_part<'s>(scratch: &Scratch<'s, 4>) -> Result<Tensor<'s, f32>> {
+fn dq_part<'s>(scratch: &Scratch<'s>) -> Result<Tensor<'s, f32>> {
     Ok(scratch.part(DQ)?.expect("this part is never empty"))
-}
-
-fn choose_kernel<'a>(device: &Device, problem: &Problem<'a>) -> Result<Build<'a>> {
-    let (options, wanted) = (problem.options(), Wanted::of_inputs(device, problem));
-    let kernel = match (options.backward_kernel, &options.scales) {
-        (Some(kernel), _) => Build::substitute("backward_kernel", kernel, wanted)?,
-        (None, Some(scales)) => scales.kernel(Role::Backward, device, problem)?,
-        (None, None) => {
-            let short = is_short(device, problem).then_some(Role::BackwardShort);
-            let short = short.and_then(|role| options.scores.find(role, wanted));
-            let single = short.map_or_else(|| options.scores.kernel(Role::Backward, wanted), Ok);
-            let is_as_narrow =
-                |pair: &Build| single.as_ref().map_or(true, |one| pair.head_dim <= one.head_dim);
-            let needs_counter =
-                options.deterministic || options.scheduler == Some(Scheduler::Counter);
-            match (options.scores.find(Role::BackwardPair, wanted), options.backward_ctas) {
-                (Some(pair), Some(2)) => pair,
-                (Some(pair), None) if is_as_narrow(&pair) && !needs_counter => pair,
-                _ => single?,
-            }
-        }
-    };
-    match options.backward_ctas {
-        Some(ctas) if ctas != kernel.cluster => {
-            let Wanted { arch, head_dim, .. } = wanted;
-            let lack = format!("no backward kernel of {ctas} CTAs");
-            Err(refuse("backward_ctas", format!("{arch} has {lack} for a head dim of {head_dim}")))
-        }
-        _ => Ok(kernel),
-    }
 }

@@ -1,14 +1,16 @@
 //! The host side of block attention.
 
+use tlx_catalogue::Role;
 use tlx_runtime::{Arg, Device, Dtype, Kernel, Result, Tensor};
 
+use crate::built::Build;
 use crate::checks::{self, Named, refuse};
 use crate::guard::Results;
+use crate::library::Wanted;
 use crate::problem::{Problem, heads_first};
 use crate::schedule::countable;
-use crate::selection::{Build, Role, Wanted};
 use crate::strided::Strided;
-use crate::{Attention, Gradients};
+use crate::{Attention, Gradients, contract};
 
 /// The most tiles in a row that a CTA takes. Short runs keep all CTAs near each other in memory, but
 /// each starts with a search of the offsets.
@@ -188,10 +190,11 @@ impl<'a> BlockAttention<'a> {
     ) -> Result<()> {
         let (Attention { q, options, .. }, side, dtype) =
             (problem.inputs, problem.q, problem.dtype);
-        let wanted = Wanted { arch: device.arch(), dtype, head_dim: side.head_dim };
+        let (wanted, role) =
+            (Wanted::plain(device.arch(), dtype, side.head_dim), role(self.block_size.max(64)));
         let kernel = match self.kernel {
-            Some(kernel) => Build::substitute("kernel", kernel, wanted)?,
-            None => wanted.shipped_exactly(role(self.block_size.max(64)))?,
+            Some(kernel) => contract::substitute("kernel", kernel, role, wanted)?,
+            None => wanted.shipped_exactly(role)?,
         };
         // A wider kernel would pair other columns, and seek the cosines elsewhere.
         if kernel.head_dim != side.head_dim || kernel.tile_rows < self.block_size {

@@ -1,9 +1,10 @@
 //! Reporting the faults in offsets and lengths that only the device can see, with no wait.
 
+use tlx_catalogue::Role;
 use tlx_runtime::{Arg, Complaint, Device, Error, Result, Rule, SimulationErrorKind, Tensor};
 
+use crate::library::Wanted;
 use crate::problem::Problem;
-use crate::selection::small_kernel;
 use crate::strided::{Strided, names};
 use crate::{Gradients, Plan, offsets};
 
@@ -68,6 +69,8 @@ impl Problem<'_> {
         {
             return Ok(());
         }
+        let guard =
+            Wanted::plain(device.arch(), self.dtype, self.q.head_dim).shipped(Role::Guard)?;
         let names = if results.has_one_side { &WITH_ONE_SIDE } else { &ARGUMENTS };
         let mut args = results.arguments(device.alarm("attention", names, explain)?);
         let covered = options.blocks.map_or([usize::MAX; 2], |blocks| blocks.covered_rows());
@@ -78,7 +81,7 @@ impl Problem<'_> {
         args.extend(self.arguments());
         // SAFETY: the offsets have an element for each sequence and one more, and the kernel clamps
         // them to the rows that the results have.
-        unsafe { small_kernel("attention_guard")?.launch(device, [1, 1, 1], &args) }
+        unsafe { guard.launch(device, 1, &args) }
     }
 }
 

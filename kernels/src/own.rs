@@ -1,10 +1,10 @@
 //! A variant's own arguments: which it takes, and their checks.
 //!
-//! Its kernels list them after `top_left`, and before `counter` if they have that. A table `t` is the
-//! pointer `t_data` with the extents `t_shape0`, `t_shape1`, .., and `t_gradient` if it is learned.
+//! A table `t` is the pointer `t_data` with the extents `t_shape0`, `t_shape1`, .., and `t_gradient` if
+//! it is learned.
 
 use tlx_runtime::abi::{Param, ParamKind};
-use tlx_runtime::{Arg, Bundle, Dtype, Result, Tensor};
+use tlx_runtime::{Arg, Dtype, Result, Tensor};
 
 use crate::checks::{self, refuse};
 
@@ -33,37 +33,69 @@ pub(crate) struct Params<'a> {
     gradient: Option<&'a Param>,
 }
 
-/// The fields of the variant that a kernel was built from.
-pub(crate) fn fields(bundle: &Bundle) -> Vec<Params<'_>> {
-    let position = |name: &str| bundle.params.iter().position(|param| param.name == name);
-    let Some(last_shared) = position("top_left") else { return Vec::new() };
-    let rest = &bundle.params[last_shared + 1..];
-    let own = rest.iter().take_while(|param| param.kind.is_given() && param.name != "counter");
-    let (mut rest, mut fields) = (&rest[..own.count()], Vec::new());
-    while let Some(first) = rest.split_off_first() {
-        let is_pointer = matches!(first.kind, ParamKind::Pointer(_));
-        let Some(name) = first.name.strip_suffix("_data").filter(|_| is_pointer) else {
-            fields.push(Params { name: &first.name, first, extents: None, gradient: None });
-            continue;
-        };
-        let is_part = |param: &Param, part: &str| param.name.strip_prefix(name) == Some(part);
-        let axes = (0..).zip(rest).take_while(|(axis, it)| is_part(it, &format!("_shape{axis}")));
-        let extents = rest.split_off(..axes.count());
-        let is_learned = rest.first().is_some_and(|it| is_part(it, "_gradient"));
-        let gradient = is_learned.then(|| rest.split_off_first()).flatten();
-        fields.push(Params { name, first, extents, gradient });
-    }
-    fields
-}
+/// The fields of a struct that a kernel takes.
+pub(crate) struct Fields<'a>(pub Vec<Params<'a>>);
 
-/// For each of a kernel's parameters that is the extent of a table's axis: the table, and the axis.
-pub(crate) fn extents(bundle: &Bundle) -> Vec<Option<(&str, usize)>> {
-    let fields = fields(bundle);
-    let find = |param: &Param| {
+impl<'a> Fields<'a> {
+    /// Those that these parameters make up, whose names have the `prefix` of that struct.
+    pub fn new(mut rest: &'a [Param], prefix: &str) -> Self {
+        let mut fields = Vec::new();
+        while let Some(first) = rest.split_off_first() {
+            let is_pointer = matches!(first.kind, ParamKind::Pointer(_));
+            let Some(table) = first.name.strip_suffix("_data").filter(|_| is_pointer) else {
+                let name = &first.name[prefix.len()..];
+                let field = Params { name, first, extents: None, gradient: None };
+                fields.extend(first.kind.is_given().then_some(field));
+                continue;
+            };
+            let is_part = |param: &Param, part: &str| param.name.strip_prefix(table) == Some(part);
+            let axes =
+                (0..).zip(rest).take_while(|(axis, it)| is_part(it, &format!("_shape{axis}")));
+            let extents = rest.split_off(..axes.count());
+            let is_learned = rest.first().is_some_and(|it| is_part(it, "_gradient"));
+            let gradient = is_learned.then(|| rest.split_off_first()).flatten();
+            fields.push(Params {
+                name: table.get(prefix.len()..).unwrap_or_default(),
+                first,
+                extents,
+                gradient,
+            });
+        }
+        Self(fields)
+    }
+
+    /// The table and the axis whose extent `param` is.
+    pub fn axis_of(&self, param: &Param) -> Option<(&'a str, usize)> {
         let axis = |field: &Params| field.extents?.iter().position(|it| it.name == param.name);
-        fields.iter().find_map(|field| Some((field.name, axis(field)?)))
-    };
-    bundle.params.iter().map(find).collect()
+        self.0.iter().find_map(|field| Some((field.name, axis(field)?)))
+    }
+
+    /// Their launch arguments, from exactly those that they take.
+    pub fn bind(
+        &self,
+        given: &[(&str, Arg<'a>)],
+        gradients: &[(&str, Tensor<'a>)],
+    ) -> Result<Arguments<'a>> {
+        let unknown = |name: &str, what: &str, fits: fn(&Params) -> bool| {
+            let known = Vec::from_iter(self.0.iter().filter(|it| fits(it)).map(|field| field.name));
+            match known.contains(&name) {
+                true => Ok(()),
+                false => {
+                    Err(refuse(name, format!("the variant has no such {what}, but {known:?}")))
+                }
+            }
+        };
+        given.iter().try_for_each(|(name, _)| unknown(name, "argument", |_| true))?;
+        gradients.iter().try_for_each(|(name, _)| {
+            unknown(name, "learned tensor", |it| it.gradient.is_some())
+        })?;
+        let mut arguments = Vec::new();
+        for field in &self.0 {
+            let arg = only(field.name, given)?.ok_or_else(|| refuse(field.name, "missing"))?;
+            field.bind(arg, only(field.name, gradients)?, &mut arguments)?;
+        }
+        Ok(arguments)
+    }
 }
 
 impl<'a> Params<'a> {
@@ -87,7 +119,7 @@ impl<'a> Params<'a> {
     ) -> Result<()> {
         let name = self.name;
         let (Some(extents), &ParamKind::Pointer(dtype)) = (self.extents, &self.first.kind) else {
-            to.push((name, given));
+            to.push((&self.first.name, given));
             return Ok(());
         };
         let table = given.tensor().ok_or_else(|| refuse(name, "expected a tensor"))?;
@@ -124,32 +156,6 @@ impl<'a> Params<'a> {
         to.extend(extents.map(|(param, &extent)| (&*param.name, (extent as i32).into())));
         to.extend(self.gradient.map(|param| (&*param.name, gradient.into())));
     }
-}
-
-/// The launch arguments of `bundle`'s variant, from exactly those that it takes.
-pub(crate) fn bind<'a>(
-    bundle: &'a Bundle,
-    given: &[(&str, Arg<'a>)],
-    gradients: &[(&str, Tensor<'a>)],
-) -> Result<Arguments<'a>> {
-    let fields = fields(bundle);
-    let unknown = |name: &str, what: &str, fits: fn(&Params) -> bool| {
-        let known = Vec::from_iter(fields.iter().filter(|it| fits(it)).map(|field| field.name));
-        match known.contains(&name) {
-            true => Ok(()),
-            false => Err(refuse(name, format!("the variant has no such {what}, but {known:?}"))),
-        }
-    };
-    given.iter().try_for_each(|(name, _)| unknown(name, "argument", |_| true))?;
-    gradients
-        .iter()
-        .try_for_each(|(name, _)| unknown(name, "learned tensor", |it| it.gradient.is_some()))?;
-    let mut arguments = Vec::new();
-    for field in &fields {
-        let arg = only(field.name, given)?.ok_or_else(|| refuse(field.name, "missing"))?;
-        field.bind(arg, only(field.name, gradients)?, &mut arguments)?;
-    }
-    Ok(arguments)
 }
 
 fn only<T: Copy>(name: &str, all: &[(&str, T)]) -> Result<Option<T>> {

@@ -1,13 +1,15 @@
 //! Quantising `bf16` to FP8 and to MXFP8.
 
+use tlx_catalogue::{Role, Scaling};
 use tlx_runtime::{Arg, Device, Dtype, Result, Tensor};
 
+use crate::built::Build;
 use crate::checks::{self, Named, refuse};
 use crate::guard::Results;
+use crate::library::Wanted;
 use crate::notes::{self, Kind, Notes};
 use crate::problem::{MAX_COUNT, NO_BOUND, Problem, Side, heads_first};
 use crate::scales::{PACKED_BYTES, strides};
-use crate::selection::{Build, Role, Wanted};
 use crate::strided::Strided;
 use crate::{Attention, MxScales};
 
@@ -163,7 +165,7 @@ impl<'a> Quantiser<'a> {
             ("is_e5m2", is_e5m2.into()),
         ];
         let notes = Notes::of(scales, side, batch);
-        self.quantise(device, (Role::Fp8Quantise, &own), data, &[("scales", &scales)], notes)
+        self.quantise(device, (Scaling::Fp8, &own), data, &[("scales", &scales)], notes)
     }
 
     /// Enqueues the rounding to `data`, which is `e4m3` and shaped like the tensor, with a head dim of
@@ -191,7 +193,7 @@ impl<'a> Quantiser<'a> {
             ("columns_stride", stride(scales.0[1])),
         ];
         let named = Vec::from_iter(scales.named(names));
-        self.quantise(device, (Role::Mxfp8Quantise, &own), data, &named, notes)
+        self.quantise(device, (Scaling::Mxfp8, &own), data, &named, notes)
     }
 
     /// Enqueues the way back: it overwrites the tensor with the numbers that `data` stands for.
@@ -212,7 +214,7 @@ impl<'a> Quantiser<'a> {
         }
         self.check_places(device, &[("data", &data), ("scales", &scales)], &[("x", &self.x)])?;
         let (notes, mx) = (Notes::of(scales, side, batch), is_mx.then_some(scales));
-        let kernel = self.kernel(device, Role::Dequantise, notes)?;
+        let kernel = self.kernel(device, (Scaling::Fp8, Role::Dequantise), notes)?;
         let own = [
             ("fp8_scales", (!is_mx).then_some(scales).into()),
             ("fp8_sequence_stride", steps[0].into()),
@@ -280,9 +282,14 @@ impl<'a> Quantiser<'a> {
         checks::writable(&all, all.len() - written.len())
     }
 
-    fn kernel(&self, device: &Device, role: Role, notes: Notes) -> Result<Build<'static>> {
-        let dtype = if role == Role::Dequantise { Dtype::U8 } else { Dtype::Bf16 };
-        let wanted = Wanted { arch: device.arch(), dtype, head_dim: self.side()?.0.head_dim };
+    fn kernel(
+        &self,
+        device: &Device,
+        (scaling, role): (Scaling, Role),
+        notes: Notes,
+    ) -> Result<Build<'static>> {
+        let plain = Wanted::plain(device.arch(), Dtype::Bf16, self.side()?.0.head_dim);
+        let wanted = Wanted { scaling, ..plain };
         // A wider kernel would rotate by a wider matrix.
         if notes.kind.is_rotated() { wanted.shipped_exactly(role) } else { wanted.shipped(role) }
     }
@@ -290,15 +297,16 @@ impl<'a> Quantiser<'a> {
     fn quantise(
         &self,
         device: &Device,
-        (role, own): (Role, &[(&str, Arg)]),
+        (scaling, own): (Scaling, &[(&str, Arg)]),
         data: Tensor,
         scales: &[Named],
         notes: Notes,
     ) -> Result<()> {
         self.check_places(device, &[("x", &self.x)], &[&[("data", &data)], scales].concat())?;
-        let (kernel, (side, batch)) = (self.kernel(device, role, notes)?, self.side()?);
+        let (kernel, (side, batch)) =
+            (self.kernel(device, (scaling, Role::Quantise), notes)?, self.side()?);
         // FP8's kernels fill their notes, where there is anything to note.
-        let is_filled = role == Role::Fp8Quantise && notes.has_vectors();
+        let is_filled = scaling == Scaling::Fp8 && notes.has_vectors();
         for (_, scales) in scales {
             let has_notes = Kind::of(scales, side, batch) != Kind::Plain;
             if self.x.is_empty() || (has_notes && !is_filled) {
@@ -353,7 +361,7 @@ impl<'a> Quantiser<'a> {
         let keys = keys.unwrap_or(notes.ignored()).arguments(notes::KEYS)?;
         let [sequences @ .., _] = side.block_arguments(batch, self.offsets);
         let args = [&own[..], &sequences, &notes.arguments(notes::OWN)?, &keys].concat();
-        let kernel = self.kernel(device, Role::Annotate, notes)?;
+        let kernel = self.kernel(device, (Scaling::Fp8, Role::Annotate), notes)?;
         // SAFETY: both tensors' notes have a record for each head of each sequence, and the kernel
         // clamps the offsets to the rows.
         unsafe { kernel.launch(device, (batch * side.heads) as u32, &args) }

@@ -1,10 +1,11 @@
 //! How `dq` gets from the backward kernel's tiles to its tensor.
 
+use tlx_catalogue::Role;
 use tlx_runtime::{Arg, Device, Result, Tensor};
 
+use crate::built::Build;
 use crate::checks::refuse;
 use crate::problem::{Problem, Side, heads_first, stand_in};
-use crate::selection::{Build, Role, Wanted};
 
 /// CTAs that add to the same lines of L2 hold each other up, so a shared query has this many sums.
 const SPREAD: usize = 2;
@@ -50,12 +51,12 @@ fn obstacle(problem: &Problem) -> Option<&'static str> {
 
 impl<'a> QueryGradient<'a> {
     /// The way that `backward` has.
-    pub fn new(problem: &Problem<'a>, backward: &Build, wanted: Wanted) -> Result<Self> {
+    pub fn new(device: &Device, problem: &Problem<'a>, backward: &Build) -> Result<Self> {
         let options = problem.options();
-        if backward.bundle.params.iter().any(|param| param.name == "parked") {
+        if backward.role == Role::BackwardShort {
             return match obstacle(problem) {
                 Some(reason) => Err(refuse("backward_kernel", reason)),
-                None => Ok(Self::Finished { blank: wanted.shipped(Role::Blank)? }),
+                None => Ok(Self::Finished { blank: problem.row_kernel(device, Role::Blank)? }),
             };
         }
         let copies = match (options.shared_q, options.deterministic) {
@@ -63,7 +64,7 @@ impl<'a> QueryGradient<'a> {
             (true, false) if problem.batch > SPREAD => SPREAD,
             _ => 1,
         };
-        Ok(Self::Summed { finish: options.scores.kernel(Role::Finish, wanted)?, copies })
+        Ok(Self::Summed { finish: problem.row_kernel(device, Role::Finish)?, copies })
     }
 
     pub fn is_summed(&self) -> bool {

@@ -1,12 +1,14 @@
 //! What attention does about its inputs' notes: it refuses those that do not fit each other, and puts
 //! the centres back into its results.
 
+use tlx_catalogue::{Role, Scaling};
 use tlx_runtime::{Arg, Complaint, Device, Dtype, Result, Tensor};
 
+use crate::built::Build;
 use crate::checks::{Named, refuse};
+use crate::library::Wanted;
 use crate::notes::{self, Kind, Notes};
 use crate::problem::{Problem, heads_first};
-use crate::selection::{Build, Role, Wanted};
 use crate::{Attention, Gradients};
 
 /// The arguments that the kernel complains about, in the order of its numbers.
@@ -88,23 +90,26 @@ impl<'a> Restoration<'a> {
         let kept = centred_lse.as_ref().map(|lse| ("centred_lse", lse));
         kept.map_or(Ok(()), |lse| problem.out.expect_statistic(lse))?;
         problem.check_places(device, &[q], &Vec::from_iter(outputs.into_iter().chain(kept)))?;
-        Self::new(device, problem, notes, Role::RestoreOutputs).map(Some)
+        Self::new(device, problem, notes, (Scaling::Fp8, Role::Restore)).map(Some)
     }
 
     /// `None` if the backward pass needs none.
     pub fn of_gradients(device: &'a Device, problem: &'a Problem<'a>) -> Result<Option<Self>> {
         let notes = problem.options().scales.map(|scales| scales.notes(problem));
         let centred = notes.filter(|[_, k, _]| k.kind == Kind::MxCentred);
-        centred.map(|notes| Self::new(device, problem, notes, Role::RestoreDq)).transpose()
+        centred
+            .map(|notes| Self::new(device, problem, notes, (Scaling::Mxfp8, Role::RestoreDq)))
+            .transpose()
     }
 
     fn new(
         device: &'a Device,
         problem: &'a Problem<'a>,
         notes: [Notes<'a>; 3],
-        role: Role,
+        (scaling, role): (Scaling, Role),
     ) -> Result<Self> {
-        let wanted = Wanted { dtype: Dtype::Bf16, ..Wanted::of_inputs(device, problem) };
+        let wanted =
+            Wanted { scaling, ..Wanted::plain(device.arch(), Dtype::Bf16, problem.q.head_dim) };
         Ok(Self { device, problem, notes, kernel: wanted.shipped(role)? })
     }
 

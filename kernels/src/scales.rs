@@ -1,12 +1,12 @@
 //! The scales of FP8 and MXFP8 inputs: their checks, and their launch arguments.
 
-use tlx_runtime::{Arch, Arg, Device, Dtype, Result, Tensor};
+use tlx_catalogue::Scaling;
+use tlx_runtime::{Arg, Dtype, Result, Tensor};
 
 use crate::checks::{self, Named, refuse};
 use crate::notes::{Kind, Notes};
 use crate::problem::{Problem, Side, heads_first, stand_in};
 use crate::restoration::check_notes;
-use crate::selection::{Build, Role, Wanted};
 use crate::{Attention, Gradients};
 
 /// The rows of one head that share an FP8 scale, or a packed tile of MXFP8 scales.
@@ -197,12 +197,6 @@ impl<'a> Scales<'a> {
     }
 
     pub fn check(&self, problem: &Problem) -> Result<()> {
-        let scores = &problem.options().scores;
-        let other =
-            scores.variant.map(|_| "variant").or(problem.options().blocks.map(|_| "blocks"));
-        if let Some(option) = scores.option().or(other) {
-            return Err(refuse(option, "FP8 and MXFP8 inputs have no kernel with it"));
-        }
         problem.q.expect_narrow("q", matches!(self, Self::Mx(_)))?;
         if let (Self::Mx([q, k, v]), [queries, keys, _]) = (self, sides(problem)) {
             q.check_uncentred(MX[0], queries, problem.batch)?;
@@ -219,22 +213,11 @@ impl<'a> Scales<'a> {
         })
     }
 
-    /// The shipped kernel for the `Forward` or the `Backward` role.
-    pub fn kernel(&self, role: Role, device: &Device, problem: &Problem) -> Result<Build<'static>> {
-        let role = match (self, role) {
-            (Self::Fp8(_), Role::Forward) => Role::Fp8Forward,
-            (Self::Fp8(_), _) => return Err(refuse("q", "FP8 has no backward pass; MXFP8 has")),
-            _ if device.arch() == Arch::Sm90a => {
-                let advice = "use `fp8_attention` in Python, or `fp8_scales` in Rust";
-                return Err(refuse(
-                    "q",
-                    format!("MXFP8 needs a Blackwell card; on Hopper, {advice}"),
-                ));
-            }
-            (_, Role::Forward) => Role::Mxfp8Forward,
-            _ => Role::Mxfp8Backward,
-        };
-        Wanted::of_inputs(device, problem).shipped(role)
+    pub fn scaling(&self) -> Scaling {
+        match self {
+            Self::Fp8(_) => Scaling::Fp8,
+            Self::Mx(_) => Scaling::Mxfp8,
+        }
     }
 
     pub fn forward_arguments(&self, problem: &Problem) -> Result<Vec<(&'static str, Arg<'a>)>> {

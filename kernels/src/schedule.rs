@@ -3,9 +3,9 @@
 use tlx_runtime::{Arg, Device, Result, Tensor};
 
 use crate::Plan;
+use crate::built::Build;
 use crate::checks::{self, refuse};
 use crate::problem::{NO_BOUND, Problem, Side};
-use crate::selection::Build;
 
 /// The kernels count tiles in `i32`, and step past the last.
 const MAX_TILES: usize = (1 << 30) - 1;
@@ -100,7 +100,9 @@ fn choose(problem: &Problem, build: &Build, work: Work) -> Result<Scheduler> {
         }
         Counter | LaunchControl if work.plan.is_some() => Some("a plan is dealt in zigzag order"),
         Counter if build.cluster > 1 => Some("a pair of CTAs cannot use the counter"),
-        LaunchControl if !build.has_launch_control => Some("this kernel has no launch control"),
+        LaunchControl if !build.exports("launch_control") => {
+            Some("this kernel has no launch control")
+        }
         LaunchControl if options.sm_margin > 0 => Some("launch control cannot keep `sm_margin`"),
         _ => None,
     };
@@ -110,7 +112,10 @@ fn choose(problem: &Problem, build: &Build, work: Work) -> Result<Scheduler> {
     let lengths_vary = options.q_offsets.or(options.k_offsets).or(options.k_used).is_some();
     // Under a sliding window, tiles that are claimed in order find their queries in L2.
     let slides = work.is_backward && problem.window.0 != NO_BOUND && problem.window.1 != NO_BOUND;
-    let ranking = if lengths_vary || slides {
+    // Lists differ in length.
+    let ranking = if build.is_sparse() {
+        [Counter, Zigzag, LaunchControl]
+    } else if lengths_vary || slides {
         [LaunchControl, Counter, Zigzag]
     } else {
         [Zigzag, Counter, LaunchControl]

@@ -1,15 +1,13 @@
 //! What a call does to its scores: nothing, a mixture of the built-in options, or a variant.
 
-use std::sync::LazyLock;
-
-use tlx_runtime::{Arg, Device, Dtype, Kernel, Result, Tensor};
+use tlx_catalogue::{ALIBI, Companion, MIXTURE, SOFT_CAP};
+use tlx_runtime::{Arg, Device, Dtype, Result, Tensor};
 
 use crate::Variant;
+use crate::built::Build;
 use crate::checks::{self, refuse};
-use crate::own::{self, Arguments};
+use crate::own::Arguments;
 use crate::problem::Problem;
-use crate::selection::{Build, Role, Wanted};
-use crate::shipped::KERNELS;
 
 /// The options that change the scores.
 #[derive(Clone, Copy, Debug, Default)]
@@ -19,12 +17,6 @@ pub(crate) struct Scores<'a> {
     pub dropout: Option<(f32, Tensor<'a>)>,
     pub variant: Option<(&'a Variant, &'a [(&'a str, Arg<'a>)])>,
 }
-
-/// The fast kernels of ALiBi and of the soft cap, and those of any mixture.
-static BUILT_IN: LazyLock<[Option<Variant>; 3]> = LazyLock::new(|| {
-    // SAFETY: they reach memory only through tables, and skip those that `arguments` leaves unused.
-    ["alibi", "softcap", "mixture"].map(|name| unsafe { Variant::new(name, KERNELS) }.ok())
-});
 
 impl<'a> Scores<'a> {
     /// The built-in options in use: the name of each, and of the variant's field that takes it.
@@ -80,30 +72,14 @@ impl<'a> Scores<'a> {
         own.chain(slopes).chain(self.dropout.iter().map(|(_, seed)| ("seed", seed)))
     }
 
-    /// The best kernel for a role.
-    pub fn find(&self, role: Role, wanted: Wanted) -> Option<Build<'a>> {
-        let plain = || wanted.find(role);
-        let is_common = matches!(role, Role::Prepare | Role::Finish);
-        if let Some((variant, _)) = self.variant {
-            return variant.find(role, wanted).or_else(|| plain().filter(|_| is_common));
+    /// The shipped variants that can apply the built-in options, the fastest first.
+    pub fn built_in_variants(&self) -> &'static [Option<&'static str>] {
+        match (self.soft_cap, self.slopes, self.dropout) {
+            (None, None, None) => &[None],
+            (None, Some(slopes), None) if !slopes.is_empty() => &[Some(ALIBI), Some(MIXTURE)],
+            (Some(_), None, None) => &[Some(SOFT_CAP), Some(MIXTURE)],
+            _ => &[Some(MIXTURE)],
         }
-        if is_common || self.option().is_none() {
-            return plain();
-        }
-        let [alibi, soft_cap, mixture] = &*BUILT_IN;
-        let fast = match (self.soft_cap, self.readable_slopes(), self.dropout) {
-            (None, Some(_), None) => alibi,
-            (Some(_), None, None) if self.slopes.is_none() => soft_cap,
-            _ => &None,
-        };
-        [fast, mixture].into_iter().flatten().find_map(|variant| variant.find(role, wanted))
-    }
-
-    pub fn kernel(&self, role: Role, wanted: Wanted) -> Result<Build<'a>> {
-        self.find(role, wanted).ok_or_else(|| match self.variant {
-            Some((variant, _)) => wanted.lack("variant", &format!("`{}`", variant.name()), role),
-            None => wanted.lack(self.option().unwrap_or("q"), "this build", role),
-        })
     }
 
     /// The variant's launch arguments for `pass`, and for its companions.
@@ -113,12 +89,12 @@ impl<'a> Scores<'a> {
         gradients: &[(&str, Tensor<'a>)],
     ) -> Result<Arguments<'a>> {
         if let Some((_, given)) = self.variant {
-            return own::bind(pass.bundle, given, gradients);
+            return pass.fields().bind(given, gradients);
         }
         if let Some((name, _)) = gradients.first() {
             return Err(refuse(name, "only a `variant` has gradients of its own"));
         }
-        let fields = self.option().map(|_| own::fields(pass.bundle)).unwrap_or_default();
+        let fields = self.option().map(|_| pass.fields().0).unwrap_or_default();
         // A caller's kernel may lack an option, which it would then ignore.
         for (option, field) in self.options() {
             if fields.iter().all(|it| it.name != field) {
@@ -154,32 +130,28 @@ impl<'a> Problem<'a> {
     /// On the simulator, checks what the variant states about the blocks of `pass`. That need not hold
     /// for tables that a guard has found unfit.
     pub fn audit(&self, device: &Device, pass: &Build, own: &Arguments) -> Result<()> {
-        let is_due = |_: &_| device.is_simulator() && !device.is_alarmed();
-        match self.companion(device, pass, "audit").filter(is_due) {
+        let is_due = device.is_simulator() && !device.is_alarmed();
+        match is_due.then(|| pass.companion(device, Companion::Audit)).flatten() {
             // SAFETY: it reads no more than the pass does.
             Some(audit) => unsafe { self.launch_for_each_head(device, audit, &[], own) },
             None => Ok(()),
         }
     }
 
-    pub fn companion(&self, device: &Device, pass: &Build, kind: &str) -> Option<&'a Kernel> {
-        self.options().scores.variant?.0.companion(pass, kind, device.arch())
-    }
-
     /// Launches a companion, with a CTA for each query head of each sequence.
     ///
     /// # Safety
     ///
-    /// As for [`Kernel::launch`].
+    /// As for [`Build::launch`].
     pub unsafe fn launch_for_each_head(
         &self,
         device: &Device,
-        kernel: &Kernel,
+        kernel: Build,
         first: &[(&str, Arg)],
         own: &Arguments,
     ) -> Result<()> {
         let ctas = u32::try_from(self.batch * self.q.heads).unwrap_or(u32::MAX);
         // SAFETY: the caller's promise is the one that this call needs.
-        unsafe { kernel.launch(device, [ctas, 1, 1], &[first, &self.arguments(), own].concat()) }
+        unsafe { kernel.launch(device, ctas, &[first, &self.arguments(), own].concat()) }
     }
 }

@@ -3,12 +3,13 @@
 //! The kernels take a row's greatest product for its greatest score, so their scale is positive. Its
 //! sign goes into a copy of `q`, and afterwards into `dq`.
 
+use tlx_catalogue::Role;
 use tlx_runtime::{Buffer, Device, Result, Tensor};
 
 use crate::Attention;
 use crate::checks::{self, refuse};
+use crate::library::Wanted;
 use crate::problem::Problem;
-use crate::selection::small_kernel;
 use crate::strided::{Strided, names};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -68,7 +69,8 @@ impl Problem<'_> {
     }
 
     fn multiply_by_sign(&self, device: &Device, from: Tensor, to: Tensor) -> Result<()> {
-        let kernel = small_kernel("attention_sign")?;
+        let kernel =
+            Wanted::plain(device.arch(), self.dtype, self.q.head_dim).shipped(Role::Sign)?;
         let sign_bits: u16 = if from.dtype().bytes() == 1 { 0x8080 } else { 0x8000 };
         let kept = if self.sign == Sign::Zero { 0 } else { u16::MAX };
         let rest = [
@@ -78,8 +80,9 @@ impl Problem<'_> {
         ];
         let from = Strided::vectors(from)?.arguments(names!("tensors0"));
         let to = Strided::vectors(to)?.arguments(names!("tensors1"));
-        let ctas = self.q.tiles(kernel.bundle(device.arch())?.constants["tile_rows"] as usize);
         // SAFETY: both tensors are shaped like `q`, whose rows the grid covers.
-        unsafe { kernel.launch(device, [ctas, 1, 1], &[&from[..], &to, &rest].concat()) }
+        unsafe {
+            kernel.launch(device, self.q.tiles(kernel.tile_rows), &[&from[..], &to, &rest].concat())
+        }
     }
 }

@@ -1,27 +1,30 @@
 //! Checking that a variant's tables have an element for each head, sequence, query and key.
 
-use tlx_runtime::{Bundle, Complaint, Device, Kernel, Result};
+use tlx_catalogue::Companion;
+use tlx_runtime::{Complaint, Device, Result};
 
+use crate::built::Build;
 use crate::checks::refuse;
 use crate::guard::Results;
-use crate::own::{self, Arguments};
+use crate::own::Arguments;
 use crate::problem::Problem;
-use crate::selection::Build;
 
 /// The kernel that checks what the host cannot.
-pub(crate) struct Tables<'a> {
-    kernel: &'a Kernel,
-    bundle: &'a Bundle,
-}
+pub(crate) struct Tables<'a>(Build<'a>);
 
 impl<'a> Tables<'a> {
     /// Refuses a table that is too short for the heads or the batch. `None` if nothing else can be wrong.
-    pub fn of(device: &Device, problem: &Problem<'a>, pass: &Build) -> Result<Option<Self>> {
-        let Some(kernel) = problem.companion(device, pass, "tables") else { return Ok(None) };
-        let bundle = kernel.bundle(device.arch())?;
+    pub fn of(device: &Device, problem: &Problem, pass: &Build<'a>) -> Result<Option<Self>> {
+        let own = problem
+            .options()
+            .scores
+            .variant
+            .and_then(|_| pass.companion(device, Companion::Tables));
+        let Some(kernel) = own else { return Ok(None) };
+        let (bundle, fields) = (kernel.bundle, kernel.fields());
         let given = Vec::from_iter(problem.options().scores.tensors());
-        for (number, extent) in own::extents(bundle).into_iter().enumerate() {
-            let Some((name, axis)) = extent else { continue };
+        for (number, param) in bundle.params.iter().enumerate() {
+            let Some((name, axis)) = fields.axis_of(param) else { continue };
             let Some((_, table)) = given.iter().find(|it| it.0 == name) else { continue };
             for (what, needed) in [("heads", problem.q.heads), ("batch", problem.batch)] {
                 let found = table.shape()[axis];
@@ -35,7 +38,7 @@ impl<'a> Tables<'a> {
                 }
             }
         }
-        Ok(bundle.constants.contains_key("is_needed").then_some(Self { kernel, bundle }))
+        Ok(kernel.exports("is_needed").then_some(Self(kernel)))
     }
 
     pub fn guard(
@@ -45,11 +48,12 @@ impl<'a> Tables<'a> {
         results: &Results,
         own: &Arguments,
     ) -> Result<()> {
-        let extents = own::extents(self.bundle).into_iter();
+        let fields = self.0.fields();
+        let extents = self.0.bundle.params.iter().map(|param| fields.axis_of(param));
         let names = Vec::from_iter(extents.map(|extent| extent.map_or("", |(name, _)| name)));
         let alarm = results.arguments(device.alarm("attention", &names, explain)?);
         // SAFETY: it reads no more than the pass does, and writes the rows that the pass has written.
-        unsafe { problem.launch_for_each_head(device, self.kernel, &alarm, own) }
+        unsafe { problem.launch_for_each_head(device, self.0, &alarm, own) }
     }
 }
 

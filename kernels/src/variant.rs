@@ -4,33 +4,21 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::{fmt, fs};
 
+use tlx_catalogue::{KernelKey, Role, Scaling};
 use tlx_runtime::{Arch, Bundle, Dtype, Kernel, Result};
 
+use crate::built::Build;
 use crate::checks::refuse;
-use crate::own::{self, Field, Params};
-use crate::selection::{Build, Role, Wanted, check_contract};
+use crate::contract;
+use crate::library::{Held, Library, Wanted};
+use crate::own::{Field, Params};
 
-/// A variant's kernels, as `tlx_attention::kernels` names them. Give it to
+/// The kernels that `tlx_attention::kernels` has built under one name. Give it to
 /// [`Attention::variant`](crate::Attention::variant).
 pub struct Variant {
     name: String,
-    /// By what follows the variant's name in theirs.
-    kernels: BTreeMap<String, Held>,
+    kernels: Library,
 }
-
-enum Held {
-    Embedded(&'static Kernel),
-    Loaded(Kernel),
-}
-
-/// What follows a variant's name in those of each role's kernels. The first that fits counts.
-const ROLES: [(Role, &str); 5] = [
-    (Role::Forward, "_forward_"),
-    (Role::Prepare, "_prepare_"),
-    (Role::BackwardPair, "_backward_pair_"),
-    (Role::Backward, "_backward_"),
-    (Role::Finish, "_finish_"),
-];
 
 impl Variant {
     /// The variant `name`, among the `KERNELS` that a build script has embedded.
@@ -40,8 +28,8 @@ impl Variant {
     /// The kernels must come from `tlx_attention`, and the variant's own code must stay within the
     /// tensors that it is given. One that reaches memory only through its tables always does.
     pub unsafe fn new(name: &str, kernels: &[(&str, &'static Kernel)]) -> Result<Self> {
-        let all = kernels.iter().map(|&(name, kernel)| (name.to_owned(), Held::Embedded(kernel)));
-        Self::among(name, all)
+        let candidates = kernels.iter().filter(|(its, _)| may_be_of(name, its));
+        Self::among(name, candidates.map(|&(_, kernel)| Held::Embedded(kernel)))
     }
 
     /// The variant `name`, in a folder that `cargo tlx build --out` has written.
@@ -60,28 +48,30 @@ impl Variant {
         for arch in list(folder.as_ref())?.into_iter().filter(|path| path.is_dir()) {
             for path in list(&arch)? {
                 let file = path.file_name().unwrap_or_default().to_string_lossy();
-                let stem = file.strip_suffix(".tlx").filter(|stem| role_of(name, stem).is_some());
+                let stem = file.strip_suffix(".tlx").filter(|stem| may_be_of(name, stem));
                 let Some(stem) = stem else { continue };
                 let bytes = fs::read(&path).map_err(|error| unreadable(&path, error))?;
                 bundles.entry(stem.to_owned()).or_default().push(Bundle::from_bytes(&bytes)?);
             }
         }
-        let load = |(name, bundles)| Ok((name, Held::Loaded(Kernel::new(bundles)?)));
-        Self::among(name, bundles.into_iter().map(load).collect::<Result<Vec<_>>>()?)
+        let loaded = bundles.into_values().map(|bundles| Kernel::new(bundles).map(Held::Loaded));
+        Self::among(name, loaded.collect::<Result<Vec<_>>>()?)
     }
 
-    fn among(name: &str, all: impl IntoIterator<Item = (String, Held)>) -> Result<Self> {
-        let own = all.into_iter().filter(|(kernel, _)| role_of(name, kernel).is_some());
-        let kernels = BTreeMap::<String, _>::from_iter(
-            own.map(|(its, held)| (its[name.len()..].into(), held)),
-        );
+    fn among(name: &str, candidates: impl IntoIterator<Item = Held>) -> Result<Self> {
+        let mut kernels = Vec::new();
+        for held in candidates {
+            let key = held.kernel().bundles()?.find_map(key_of);
+            let Some(key) = key.filter(|key| key.variant.as_deref() == Some(name)) else {
+                continue;
+            };
+            held.kernel().bundles()?.try_for_each(|it| contract::check_version("variant", it))?;
+            kernels.push((key, held));
+        }
         if kernels.is_empty() {
             return Err(refuse("variant", format!("no kernel is called `{name}_forward_..`")));
         }
-        for held in kernels.values() {
-            held.kernel().bundles()?.try_for_each(|bundle| check_contract("variant", bundle))?;
-        }
-        Ok(Self { name: name.to_owned(), kernels })
+        Ok(Self { name: name.to_owned(), kernels: Library(kernels) })
     }
 
     /// The name that it was built under.
@@ -91,32 +81,23 @@ impl Variant {
 
     /// The arguments that it takes.
     pub fn fields(&self) -> Vec<Field> {
-        let bundle = self.of_role(Role::Forward).find_map(|kernel| kernel.bundles().ok()?.next());
-        bundle.map(own::fields).iter().flatten().filter_map(Params::describe).collect()
+        let passes = Arch::ALL.iter().flat_map(|&arch| self.kernels.builds(arch, is_forward));
+        let fields = passes.take(1).flat_map(|pass| pass.fields().0);
+        fields.filter_map(|field| Params::describe(&field)).collect()
     }
 
-    /// The element type and the widest head of each of its forward kernels that run on `arch`.
+    /// The element type and the widest head of each of its dense forward kernels on 16-bit floats that
+    /// run on `arch`.
     #[doc(hidden)]
     pub fn inputs(&self, arch: Arch) -> Vec<(Dtype, usize)> {
-        let builds = self.of_role(Role::Forward).filter_map(|kernel| Build::on(kernel, arch));
-        builds.map(|build| (build.dtype, build.head_dim)).collect()
+        let keys = self.kernels.builds(arch, is_forward).filter_map(|build| build.key());
+        let plain = keys.filter(|key| !key.is_sparse && key.scaling == Scaling::None);
+        plain.filter_map(|key| key.dtype.zip(key.head_dim)).collect()
     }
 
     /// The narrowest kernel that serves.
     pub(crate) fn find(&self, role: Role, wanted: Wanted) -> Option<Build<'_>> {
-        wanted.best(self.of_role(role).filter_map(|kernel| Build::on(kernel, wanted.arch)))
-    }
-
-    fn of_role(&self, role: Role) -> impl Iterator<Item = &Kernel> {
-        let own = self.kernels.iter().filter(move |(rest, _)| role_of("", rest) == Some(role));
-        own.map(|(_, held)| held.kernel())
-    }
-
-    /// The small kernel of this `kind` that goes with `pass`, if it has one.
-    pub(crate) fn companion(&self, pass: &Build, kind: &str, arch: Arch) -> Option<&Kernel> {
-        let rest = pass.bundle.name.strip_prefix(&self.name)?;
-        let kernel = self.kernels.get(&format!("{rest}_{kind}"))?.kernel();
-        kernel.bundle(arch).is_ok().then_some(kernel)
+        self.kernels.find(role, Wanted { variant: Some(&self.name), ..wanted })
     }
 }
 
@@ -126,16 +107,18 @@ impl fmt::Debug for Variant {
     }
 }
 
-impl Held {
-    fn kernel(&self) -> &Kernel {
-        match self {
-            Held::Embedded(kernel) => kernel,
-            Held::Loaded(kernel) => kernel,
-        }
+/// It spares reading the bundles that cannot be the variant's.
+fn may_be_of(variant: &str, kernel: &str) -> bool {
+    kernel.starts_with(variant)
+}
+
+fn key_of(bundle: &Bundle) -> Option<KernelKey> {
+    match bundle.key {
+        Some(_) => KernelKey::of(bundle),
+        None => KernelKey::of_version_1(&bundle.name),
     }
 }
 
-fn role_of(variant: &str, kernel: &str) -> Option<Role> {
-    let rest = kernel.strip_prefix(variant)?;
-    ROLES.iter().find(|(_, start)| rest.starts_with(start)).map(|&(role, _)| role)
+fn is_forward(key: &KernelKey) -> bool {
+    key.role == Role::Forward && key.companion.is_none()
 }

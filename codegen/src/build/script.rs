@@ -321,7 +321,7 @@ mod tests {
 
     fn taking(dtype: Dtype) -> Result<Kernel, Error> {
         let mut builder = Builder::new("k", Location::caller().into());
-        builder.param("x", Type::Pointer(dtype));
+        builder.param("x", Vec::new(), Type::Pointer(dtype));
         Ok(builder.kernel().clone())
     }
 

@@ -49,6 +49,7 @@ impl Builder {
             name: name.to_owned(),
             site: first,
             params: Vec::new(),
+            key: None,
             constants: Default::default(),
             cluster: [1; 3],
             paired: false,
@@ -84,10 +85,11 @@ impl Builder {
     }
 
     /// Declares the next launch argument.
-    pub fn param(&mut self, name: &str, ty: Type) -> Value {
+    pub fn param(&mut self, name: &str, path: Vec<String>, ty: Type) -> Value {
         let value = self.define(ty);
         self.kernel.params.push(Param {
             name: name.to_owned(),
+            path,
             value,
             site: self.site,
             step_of: None,
@@ -102,12 +104,14 @@ impl Builder {
             return self.placed(Err(error.help("build this one with the sequence's own extent")));
         };
         if self.kernel.params.get(at + 1).is_none_or(|next| next.step_of.is_none()) {
-            let Param { name, site, .. } = self.kernel.params[at].clone();
+            let Param { name, path, site, .. } = self.kernel.params[at].clone();
             for axis in ["row", "batch"] {
                 let value = self.kernel.types.push(Type::Scalar(crate::Dtype::I32));
                 self.origins[value] = self.origins[descriptor];
                 let (name, step_of) = (format!("{name}.{axis}_step"), Some(descriptor));
-                self.kernel.params.insert(at + 1, Param { name, value, site, step_of });
+                self.kernel
+                    .params
+                    .insert(at + 1, Param { name, path: path.clone(), value, site, step_of });
             }
         }
         Ok([1, 2].map(|next| self.kernel.params[at + next].value))

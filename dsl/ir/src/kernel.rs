@@ -31,6 +31,9 @@ pub struct Kernel {
     /// Numbers that the host may read, by name.
     #[doc(hidden)]
     pub constants: BTreeMap<String, i64>,
+    /// What its library says that it is, as JSON. The bundle gets it.
+    #[doc(hidden)]
+    pub key: Option<String>,
     /// The CTAs of a cluster along each axis of the grid, which it regroups.
     #[doc(hidden)]
     pub cluster: [usize; 3],
@@ -59,6 +62,8 @@ pub struct Kernel {
 #[derive(Clone, Debug)]
 pub struct Param {
     pub name: String,
+    /// The argument of the kernel's signature that it is or lies in, and the fields that lead to it.
+    pub path: Vec<String>,
     pub value: Value,
     pub site: SiteId,
     /// The ragged descriptor whose step this is. Its batch step and row step follow it, in that

@@ -18,11 +18,9 @@ mod audit;
 pub mod backward;
 #[doc(hidden)]
 pub mod block;
-mod family;
 #[doc(hidden)]
 pub mod forward;
-#[doc(hidden)]
-pub mod guard;
+mod guard;
 #[doc(hidden)]
 pub mod low_precision;
 mod mask;
@@ -34,22 +32,23 @@ mod resident;
 mod rules;
 mod schedule;
 mod softmax;
-#[doc(hidden)]
-pub mod sparse;
-#[doc(hidden)]
-pub mod strided;
+mod sparse;
+mod strided;
 mod table;
 mod tiles;
+mod trace;
 mod variant;
 pub mod variants;
 mod work;
 
-pub use family::{Member, kernels};
 pub use position::{Area, At, Pass, Sequence, Strip, Visit};
 use problem::Problem;
 use schedule::Schedule;
 pub use softmax::Softmax;
 pub use table::{Learned, Table};
+#[doc(hidden)]
+pub use trace::shipped;
+pub use trace::{Member, kernels, sparse_kernels};
 pub use variant::{Plain, Variant};
 
 /// The version of the launch contract between these kernels and the host.

@@ -149,6 +149,11 @@ impl At {
         Self { query, key, unit, area, pass, is_traceable: false }
     }
 
+    /// The smallest block, for a dry run of a variant's methods.
+    pub(crate) fn sample(sequence: Sequence) -> Self {
+        Self::new(sequence, Pass::Forward, val(1.0), (val(0), val(0)), [16, 16])
+    }
+
     /// Gives up speed, for code that follows or replaces `query` and `key`.
     pub(crate) fn traceable(self) -> Self {
         Self { is_traceable: true, ..self }

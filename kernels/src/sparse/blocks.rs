@@ -1,5 +1,6 @@
 //! The blocks that a caller chooses, as a mask or as lists.
 
+use tlx_catalogue::Role;
 use tlx_runtime::{Device, Dtype, Result, Tensor};
 
 use super::{BLOCK, count, elements, helper};
@@ -110,6 +111,7 @@ impl<'a> Blocks<'a> {
     pub(super) fn as_mask(
         &self,
         device: &Device,
+        problem: &Problem,
         zeros: Option<Tensor<'a, u8>>,
     ) -> Result<Tensor<'a, u8>> {
         let (lists, key_blocks) = match self.source {
@@ -128,7 +130,7 @@ impl<'a> Blocks<'a> {
             ];
             let rows = counts.shape().iter().product::<usize>() as u32;
             // SAFETY: each tensor has a row for each CTA, which clamps its count and its indices.
-            unsafe { helper("mark")?.launch(device, [rows, 1, 1], &args) }?;
+            unsafe { helper(device, problem, Role::Mark)?.launch(device, rows, &args) }?;
         }
         Ok(mask)
     }

@@ -1,5 +1,6 @@
 //! Stage one of two-stage attention.
 
+use tlx_catalogue::Role;
 use tlx_runtime::{Device, Result, Tensor};
 
 use super::blocks::{bytes, check_cover};
@@ -91,7 +92,8 @@ fn select(
         return Ok(());
     }
 
-    let (pool, select) = (helper(&format!("pool_{}", problem.dtype))?, helper("select")?);
+    let (pool, select) =
+        (helper(device, problem, Role::Pool)?, helper(device, problem, Role::Select)?);
     let query_ctas = slots(problem, problem.out, BLOCK) * problem.q.heads;
     let key_slots = slots(problem, problem.k, BLOCK);
     parts.provide(device, problem.options().scratch, |scratch| {
@@ -108,7 +110,7 @@ fn select(
         let args = [&inputs[..], &problem.arguments(), &pooled].concat();
         let ctas = query_ctas + key_slots * problem.k.heads;
         // SAFETY: it reads through tensor maps, and the scratch has a vector for each CTA.
-        unsafe { pool.launch(device, [ctas as u32, 1, 1], &args) }?;
+        unsafe { pool.launch(device, ctas as u32, &args) }?;
 
         let choice = [
             ("ratio", selection.ratio.into()),
@@ -121,7 +123,7 @@ fn select(
         ];
         let args = [&problem.arguments()[..], &pooled, &choice].concat();
         // SAFETY: it clamps the offsets to the slots, and its blocks to the mask's extents.
-        unsafe { select.launch(device, [query_ctas as u32, 1, 1], &args) }
+        unsafe { select.launch(device, query_ctas as u32, &args) }
     })
 }
 

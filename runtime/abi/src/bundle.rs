@@ -27,6 +27,9 @@ pub struct Bundle {
     pub launch: LaunchShape,
     /// What the kernel's `export_constant` calls tell the host, such as the size of a tile.
     pub constants: BTreeMap<String, i64>,
+    /// What the kernel's library says that it is.
+    #[doc(hidden)]
+    pub key: Option<serde_json::Value>,
     /// In a debug build, the waits that can time out. See [`ParamKind::Watchdog`].
     #[doc(hidden)]
     pub wait_sites: Vec<WaitSite>,
@@ -49,6 +52,8 @@ pub struct Header {
     launch: LaunchShape,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     constants: BTreeMap<String, i64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    key: Option<serde_json::Value>,
     wait_sites: Vec<WaitSite>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     log: Vec<log::Entry>,
@@ -85,12 +90,16 @@ pub struct Param {
     pub name: String,
     /// What the host passes for it.
     pub kind: ParamKind,
+    /// The argument of the Rust function that it is or lies in, and the fields that lead to it. It is
+    /// empty if the runtime adds the parameter, and in a bundle of version 1.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub path: Vec<String>,
 }
 
 impl Param {
     /// A parameter of this name and kind.
     pub fn new(name: impl Into<String>, kind: ParamKind) -> Self {
-        Self { name: name.into(), kind }
+        Self { name: name.into(), kind, path: Vec::new() }
     }
 }
 
@@ -177,6 +186,7 @@ impl Bundle {
             params,
             launch,
             constants: BTreeMap::new(),
+            key: None,
             wait_sites: Vec::new(),
             log: Vec::new(),
             ptx,

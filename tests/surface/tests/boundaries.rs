@@ -11,7 +11,7 @@ const DRIVER: &str = "cudarc";
 
 /// The table of `docs/architecture.md`: each crate's folder, and what it must not reach at run time.
 /// `tlx*` is any crate of ours, but for those that follow a `+`.
-const CRATES: [(&str, &str, &[&str]); 12] = [
+const CRATES: [(&str, &str, &[&str]); 13] = [
     ("tlx", "dsl", &[LLVM, DRIVER, "tlx*", "+tlx-ir", "+tlx-macros"]),
     ("tlx-macros", "dsl/macros", &[LLVM, DRIVER, "tlx*"]),
     ("tlx-ir", "dsl/ir", &[LLVM, DRIVER, "syn", "tlx*"]),
@@ -20,6 +20,7 @@ const CRATES: [(&str, &str, &[&str]); 12] = [
     ("tlx-runtime", "runtime", &[LLVM, "tlx*", "+tlx-abi", "+tlx-sim"]),
     ("tlx-abi", "runtime/abi", &[LLVM, DRIVER, "tlx*"]),
     ("tlx-sim", "runtime/sim", &[LLVM, DRIVER, "tlx*", "+tlx-abi"]),
+    ("tlx-catalogue", "kernels/catalogue", &[LLVM, DRIVER, "tlx*", "+tlx-abi"]),
     ("tlx-attention", "kernels/device", &[LLVM, DRIVER, "tlx-runtime", "tlx-sim"]),
     ("tlx-kernels", "kernels", &[LLVM, "tlx-attention", "tlx-ir"]),
     ("tlx-check", "kernels/check", &[LLVM, "tlx-attention", "tlx-ir"]),

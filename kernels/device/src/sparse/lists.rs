@@ -4,20 +4,19 @@ use std::ops::Range;
 
 use tlx::*;
 
-use super::BLOCK;
 use super::lanes::{LANES, lanes, tally};
 use super::slots::Slots;
+use super::{BLOCK, Listed};
 use crate::rules::{Cut, Rules};
-use crate::{Area, At, Pass, Plain, Problem, Strip, Table, Variant, Visit};
+use crate::{Area, Pass, Plain, Problem, Strip, Table, Visit};
 
 /// The low bits of an entry hold its block. The others hold its member in the backward pass, and the
 /// parts of the tile that are idle in the forward pass.
 const BLOCK_BITS: i32 = 23;
 
-/// Visits what [`list`] wrote. With `UNION`, a tile may span blocks that have different lists, and
-/// so hides what the mask leaves out.
+/// A mask of blocks, and what [`list`] has made of it.
 #[derive(Clone, Copy, Parameter, State)]
-pub(super) struct Listed<const UNION: bool> {
+pub(super) struct Lists {
     /// By batch, head, query block and key block.
     mask: Table<u8, 4>,
     /// The binary logarithms of the blocks' sizes.
@@ -32,7 +31,7 @@ pub(super) struct Listed<const UNION: bool> {
 }
 
 #[tlx::device]
-impl<const UNION: bool> Listed<UNION> {
+impl Lists {
     /// Where a tile's row starts.
     fn row(self, strip: Strip) -> I32 {
         let (offset, first, head) = match strip.pass {
@@ -42,33 +41,28 @@ impl<const UNION: bool> Listed<UNION> {
         let tiles = offset / strip.tile_rows + first / strip.tile_rows;
         ((strip.batch * self.sequence_slots + tiles) * self.list_heads + head) * self.width
     }
-}
 
-#[tlx::device]
-impl<const UNION: bool> Variant for Listed<UNION> {
-    fn visible(self, at: At) -> Option<Tile<bool>> {
-        UNION.then(|| full([1, 1], self.all_visible(at.area)))
-    }
-
-    fn all_visible(self, area: Area) -> Bool {
+    /// Whether the mask has the block that `area` starts in.
+    pub fn chooses(self, area: Area) -> Bool {
         let (query, key) = (area.first_query >> self.query_shift, area.first_key >> self.key_shift);
         self.mask.at((area.batch, area.head, query, key)) != 0
     }
 
     /// The rows of tiles that see nothing may be unwritten, so the count is clamped.
-    fn list(self, strip: Strip) -> Option<Range<I32>> {
+    pub fn entries(self, strip: Strip) -> Range<I32> {
         let ((rows, _), row) = (strip.pass.orient((strip.queries, strip.keys)), self.row(strip));
         let (first, _) = strip.pass.orient((strip.first_query, strip.first_key));
         let exists = (first >= 0) & (first < rows);
         let count = (self.lists + row).load_masked(exists, 0).clamp(0, self.width - 1);
-        Some(Range { start: row + 1, end: row + 1 + count })
+        Range { start: row + 1, end: row + 1 + count }
     }
 
-    fn visit(self, strip: Strip, entry: I32) -> Visit {
+    /// Only a tile that `has_parts` of 128 rows may have idle ones.
+    pub fn visit(self, strip: Strip, entry: I32, has_parts: bool) -> Visit {
         let word = (self.lists + entry).load();
         let visit = Visit::new(word & ((1 << BLOCK_BITS) - 1));
         match strip.pass {
-            Pass::Forward if UNION => Visit { idle: word >> BLOCK_BITS, ..visit },
+            Pass::Forward if has_parts => Visit { idle: word >> BLOCK_BITS, ..visit },
             Pass::Forward => Visit::new(word),
             Pass::Backward => visit.of_member(word >> BLOCK_BITS),
         }
@@ -78,8 +72,9 @@ impl<const UNION: bool> Variant for Listed<UNION> {
 /// Lists in rising order the blocks that both the mask and the window show to a tile. Its grid has a
 /// CTA for each head of each slot.
 #[tlx::kernel]
-pub(super) fn list(cut: &Cut, problem: Problem, listed: Listed<false>) {
+pub(crate) fn list(cut: &Cut, problem: Problem, variant: Listed<Plain, false>) {
     num_warps(1);
+    let listed = variant.blocks;
     let work = Slots::new(problem, cut.pass, cut.rows).locate(program_id(0));
     let window = Rules::new(problem, Plain, *cut).whole(work);
     let (strip, blocks) = (window.strip(), window.blocks(cut.block));
@@ -112,7 +107,7 @@ pub(super) fn list(cut: &Cut, problem: Problem, listed: Listed<false>) {
 /// Sets the bytes of `mask` that a caller's lists of up to `length` key blocks name. Its grid has a
 /// CTA for each list.
 #[tlx::kernel]
-pub(super) fn mark(
+pub(crate) fn mark(
     counts: Ptr<i32>,
     indices: Ptr<i32>,
     length: I32,

@@ -15,7 +15,7 @@ use crate::work::Work;
 use crate::{Pass, Plain, Problem};
 
 /// The widest head. TMA pads narrower ones with zeros.
-pub(super) const HEAD_DIM: usize = 128;
+const HEAD_DIM: usize = 128;
 
 /// The elements of a vector whose loads are in flight together.
 const RUN: usize = 32;
@@ -37,7 +37,7 @@ struct Pooled {
 
 /// Its grid has a CTA for each head of each slot: first those of the queries, then those of the keys.
 #[tlx::kernel]
-pub(super) fn pool<T: Half>(q: Desc<T>, k: Desc<T>, problem: Problem, pooled: Pooled) {
+pub(crate) fn pool<T: Half>(q: Desc<T>, k: Desc<T>, problem: Problem, pooled: Pooled) {
     let ring = Ring::new(local_alloc::<T>([BLOCK, HEAD_DIM], 1), 1);
     let sum = |tensor: Desc<T>, at: Ragged, rows: I32| {
         ring.producer().claim().load(tensor, at);
@@ -85,7 +85,7 @@ struct Choice {
 /// Its grid has a CTA for each head of each slot of queries. That of a query block's first slot writes
 /// its row of the mask.
 #[tlx::kernel]
-pub(super) fn select_blocks(problem: Problem, pooled: Pooled, choice: Choice) {
+pub(crate) fn select_blocks(problem: Problem, pooled: Pooled, choice: Choice) {
     num_warps(1);
     let work = Slots::new(problem, Pass::Forward, BLOCK).locate(program_id(0));
     let rows = choice.parts * BLOCK;

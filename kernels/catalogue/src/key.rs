@@ -1,0 +1,214 @@
+//! What a kernel is. Its name is printed from that.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use tlx_abi::{Bundle, Dtype};
+
+/// All that tells one kernel from the others of its architecture.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KernelKey {
+    pub role: Role,
+    /// Makes it the key of a small kernel that goes with that pass.
+    pub companion: Option<Companion>,
+    /// The name of its variant, or `None` for plain attention.
+    pub variant: Option<String>,
+    /// Whether it visits only chosen blocks, or helps to choose them.
+    pub is_sparse: bool,
+    pub scaling: Scaling,
+    /// The elements of `q`, or of the tensor that a small kernel works on; `None` if it takes any.
+    pub dtype: Option<Dtype>,
+    /// The widest head that it takes, or `None` if it takes any.
+    pub head_dim: Option<usize>,
+}
+
+/// What a kernel does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Forward,
+    /// Writes dK and dV, and adds dQ to sums in `f32`.
+    Backward,
+    /// A backward pass in which two CTAs share each tile.
+    BackwardPair,
+    /// A backward pass for few keys, which finishes dQ itself.
+    BackwardShort,
+    /// Computes each row's delta, before a backward pass.
+    Prepare,
+    /// Scales and rounds the sums of dQ.
+    Finish,
+    /// Zeroes the rows of dQ that [`Role::BackwardShort`] does not write.
+    Blank,
+    /// Block attention, with the rows of a tile.
+    BlockForward(usize),
+    BlockBackward(usize),
+    /// Takes the means of blocks of queries and of keys.
+    Pool,
+    /// Chooses blocks by those means.
+    Select,
+    /// Makes a mask of a caller's lists of blocks.
+    Mark,
+    /// Notes a tensor's centre and rotation, before it is quantised.
+    Annotate,
+    Quantise,
+    Dequantise,
+    /// Puts the inputs' centres back into the output and the LSE.
+    Restore,
+    /// Puts the keys' centre back into dQ.
+    RestoreDq,
+    /// Checks offsets and lengths.
+    Guard,
+    /// Negates or zeroes a tensor.
+    Sign,
+}
+
+/// A small kernel that is made for one pass of one variant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Companion {
+    /// Holds the variant's statements about blocks against its mask.
+    Audit,
+    /// Checks that its tables are long enough.
+    Tables,
+    /// Gives the gradient of its sink.
+    Sinks,
+    /// Lists the blocks of each tile of a sparse pass.
+    List,
+}
+
+/// What the inputs' elements are multiplied by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Scaling {
+    None,
+    /// An `f32` for each block of rows, or for more.
+    Fp8,
+    /// A power of two for each 32 elements.
+    Mxfp8,
+}
+
+impl KernelKey {
+    /// A kernel of plain attention that takes any type and head dim.
+    pub fn new(role: Role) -> Self {
+        let (companion, variant, dtype, head_dim) = (None, None, None, None);
+        Self { role, companion, variant, is_sparse: false, scaling: Scaling::None, dtype, head_dim }
+    }
+
+    /// The key that `bundle` was built from, if it has one that this release knows.
+    pub fn of(bundle: &Bundle) -> Option<Self> {
+        Self::deserialize(bundle.key.as_ref()?).ok()
+    }
+
+    /// What a traced kernel carries to its bundle.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("a key is plain data")
+    }
+
+    #[must_use]
+    pub fn with_role(&self, role: Role) -> Self {
+        Self { role, ..self.clone() }
+    }
+
+    #[must_use]
+    pub fn with_companion(&self, companion: Companion) -> Self {
+        Self { companion: Some(companion), ..self.clone() }
+    }
+}
+
+impl Role {
+    /// Whether only a backward pass needs it.
+    pub fn is_backward(self) -> bool {
+        use Role::*;
+
+        matches!(
+            self,
+            Backward
+                | BackwardPair
+                | BackwardShort
+                | Prepare
+                | Finish
+                | Blank
+                | BlockBackward(_)
+                | RestoreDq
+        )
+    }
+
+    /// Whether it is a pipeline of flash attention, which applies a variant.
+    pub fn is_pass(self) -> bool {
+        matches!(self, Self::Forward | Self::Backward | Self::BackwardPair | Self::BackwardShort)
+    }
+
+    /// Its words in a kernel's name.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Forward | Self::BlockForward(_) => "forward",
+            Self::Backward | Self::BlockBackward(_) => "backward",
+            Self::BackwardPair => "backward_pair",
+            Self::BackwardShort => "backward_short",
+            Self::Prepare => "prepare",
+            Self::Finish => "finish",
+            Self::Blank => "blank",
+            Self::Pool => "pool",
+            Self::Select => "select",
+            Self::Mark => "mark",
+            Self::Annotate => "annotate",
+            Self::Quantise => "quantise",
+            Self::Dequantise => "dequantise",
+            Self::Restore => "restore",
+            Self::RestoreDq => "restore_dq",
+            Self::Guard => "guard",
+            Self::Sign => "sign",
+        }
+    }
+
+    /// The rows of a tile, if it is one of block attention.
+    pub fn block_rows(self) -> Option<usize> {
+        match self {
+            Self::BlockForward(rows) | Self::BlockBackward(rows) => Some(rows),
+            _ => None,
+        }
+    }
+}
+
+impl Companion {
+    pub const ALL: [Self; 4] = [Self::Audit, Self::Tables, Self::Sinks, Self::List];
+
+    /// The last word of its name.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Audit => "audit",
+            Self::Tables => "tables",
+            Self::Sinks => "sinks",
+            Self::List => "list",
+        }
+    }
+}
+
+impl Scaling {
+    /// Its word in a kernel's name.
+    pub fn name(self) -> Option<&'static str> {
+        match self {
+            Self::None => None,
+            Self::Fp8 => Some("fp8"),
+            Self::Mxfp8 => Some("mxfp8"),
+        }
+    }
+}
+
+/// The kernel's name, such as `attention_forward_bf16_d128` or `decay_sparse_backward_f16_d64_list`.
+impl fmt::Display for KernelKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut words = Vec::from_iter(self.variant.clone());
+        words.extend(self.is_sparse.then(|| "sparse".into()));
+        words.extend(self.scaling.name().map(String::from));
+        words.extend(self.role.block_rows().map(|rows| format!("block{rows}")));
+        if words.is_empty() {
+            words.push("attention".into());
+        }
+        words.push(self.role.name().into());
+        words.extend(self.dtype.map(|dtype| dtype.to_string()));
+        words.extend(self.head_dim.map(|head_dim| format!("d{head_dim}")));
+        words.extend(self.companion.map(|companion| companion.name().into()));
+        f.write_str(&words.join("_"))
+    }
+}

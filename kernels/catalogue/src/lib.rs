@@ -1,0 +1,13 @@
+//! What each attention kernel is, and the list of them all.
+//!
+//! `tlx-attention` traces a kernel from its [`KernelKey`] and stores that in the bundle, where
+//! `tlx-kernels` finds it again. This crate is the joint between the two, and may change in any release.
+
+#![doc(hidden)]
+
+mod key;
+mod lists;
+mod version_1;
+
+pub use key::{Companion, KernelKey, Role, Scaling};
+pub use lists::{ALIBI, Entry, MIXTURE, SOFT_CAP, dense, shipped, sparse};

@@ -1,0 +1,144 @@
+//! Which kernels there are. A pass's [companions](crate::Companion) follow from its variant's code, and
+//! are not listed.
+
+use tlx_abi::Arch::{self, Sm90a, Sm100a, Sm100f, Sm103a};
+use tlx_abi::Dtype::{self, Bf16, E4m3, E5m2, F16};
+
+use crate::Role::{self, *};
+use crate::{KernelKey, Scaling};
+
+/// A kernel, and an architecture that it is built for.
+pub type Entry = (KernelKey, Arch);
+
+// The shipped variants.
+pub const ALIBI: &str = "alibi";
+pub const SOFT_CAP: &str = "softcap";
+pub const MIXTURE: &str = "mixture";
+
+const HALVES: [Dtype; 2] = [Bf16, F16];
+const HEAD_DIMS: [usize; 3] = [64, 128, 256];
+/// What gains nothing from one Blackwell card's own instructions has one build for both.
+const GENERATIONS: [Arch; 2] = [Sm90a, Sm100f];
+
+/// Both passes of a `variant`, or of plain attention, with the kernels around them.
+pub fn dense(variant: Option<&str>, dtype: Dtype, head_dim: usize) -> Vec<Entry> {
+    let (key, mut all) = (forward(variant, dtype, head_dim), Vec::new());
+    let mut add = |role, archs: &[Arch]| all.extend(built(&key.with_role(role), archs));
+    // Each card has a forward tuning of its own.
+    let blackwell = if variant.is_some() { &[Sm100f][..] } else { &[Sm100a, Sm103a] };
+    add(Forward, &[Sm90a, blackwell[0], Sm103a]);
+    add(Backward, &[&[Sm90a], blackwell].concat());
+    if head_dim == 128 {
+        add(BackwardPair, blackwell);
+    }
+    if head_dim <= 128 && variant.is_none() {
+        add(BackwardShort, &[Sm90a]);
+        add(Blank, &[Sm90a]);
+    }
+    add(Prepare, &GENERATIONS);
+    add(Finish, &GENERATIONS);
+    all
+}
+
+/// Both passes over chosen blocks. A pair of CTAs is left out, as it would visit the union of two lists.
+pub fn sparse(variant: Option<&str>, dtype: Dtype, head_dim: usize) -> Vec<Entry> {
+    let forward = KernelKey { is_sparse: true, ..forward(variant, dtype, head_dim) };
+    let backward = forward.with_role(Backward);
+    // With a narrower head, ptxas spills the predicates of Blackwell's pipeline.
+    let wide = KernelKey { head_dim: Some(head_dim.max(128)), ..backward.clone() };
+    [built(&forward, &GENERATIONS), vec![(backward, Sm90a), (wide, Sm100f)]].concat()
+}
+
+/// Every kernel of the wheel. The features of `tlx-kernels` choose among them.
+pub fn shipped() -> Vec<Entry> {
+    let mut all = Vec::new();
+    for role in [Guard, Sign] {
+        all.extend(built(&KernelKey::new(role), &GENERATIONS));
+    }
+    for dtype in HALVES {
+        all.extend(HEAD_DIMS.into_iter().flat_map(|head_dim| dense(None, dtype, head_dim)));
+        all.extend([block(dtype), plain_sparse(dtype), mixture(dtype)].concat());
+    }
+    for role in [Select, Mark] {
+        all.extend(built(&KernelKey { is_sparse: true, ..KernelKey::new(role) }, &GENERATIONS));
+    }
+    // ALiBi and the soft cap have kernels of their own where most calls fall.
+    for variant in [ALIBI, SOFT_CAP] {
+        all.extend(
+            [Forward, Backward]
+                .map(|role| (forward(Some(variant), Bf16, 128).with_role(role), Sm90a)),
+        );
+    }
+    all.extend(low_precision());
+    all
+}
+
+fn block(dtype: Dtype) -> Vec<Entry> {
+    let roles = [64, 128].into_iter().flat_map(|rows| [BlockForward(rows), BlockBackward(rows)]);
+    let keys = roles.flat_map(|role| [64, 128].map(|head_dim| sized(role, dtype, head_dim)));
+    keys.flat_map(|key| built(&key, &GENERATIONS)).collect()
+}
+
+fn plain_sparse(dtype: Dtype) -> Vec<Entry> {
+    let narrow = sparse(None, dtype, 64).into_iter().filter(|(key, _)| key.head_dim == Some(64));
+    let pool = KernelKey { is_sparse: true, dtype: Some(dtype), ..KernelKey::new(Pool) };
+    narrow.chain(sparse(None, dtype, 128)).chain(built(&pool, &GENERATIONS)).collect()
+}
+
+/// It serves every other call with a soft cap, ALiBi or dropout.
+fn mixture(dtype: Dtype) -> Vec<Entry> {
+    let keys = [128, 256].map(|head_dim| forward(Some(MIXTURE), dtype, head_dim));
+    let keys = keys.iter().flat_map(|key| [Forward, Backward].map(|role| key.with_role(role)));
+    keys.flat_map(|key| built(&key, &GENERATIONS))
+        .chain(sparse(Some(MIXTURE), dtype, 128))
+        .collect()
+}
+
+fn low_precision() -> Vec<Entry> {
+    let mut all = Vec::new();
+    let mut add = |scaling, (role, dtype, head_dim), archs: &[Arch]| {
+        all.extend(built(&KernelKey { scaling, ..sized(role, dtype, head_dim) }, archs));
+    };
+    for head_dim in HEAD_DIMS {
+        for (role, dtype) in [
+            (Forward, E4m3),
+            (Forward, E5m2),
+            (Annotate, Bf16),
+            (Quantise, Bf16),
+            (Dequantise, Bf16),
+        ] {
+            add(Scaling::Fp8, (role, dtype, head_dim), &GENERATIONS);
+        }
+    }
+    for kernel in [(Forward, E4m3, 128), (Backward, E4m3, 128), (RestoreDq, Bf16, 128)] {
+        add(Scaling::Mxfp8, kernel, &[Sm100f]);
+    }
+    add(Scaling::Mxfp8, (Quantise, Bf16, 128), &GENERATIONS);
+    let restore = KernelKey { scaling: Scaling::Fp8, dtype: Some(Bf16), ..KernelKey::new(Restore) };
+    [all, built(&restore, &GENERATIONS)].concat()
+}
+
+fn sized(role: Role, dtype: Dtype, head_dim: usize) -> KernelKey {
+    KernelKey { dtype: Some(dtype), head_dim: Some(head_dim), ..KernelKey::new(role) }
+}
+
+fn forward(variant: Option<&str>, dtype: Dtype, head_dim: usize) -> KernelKey {
+    KernelKey { variant: variant.map(String::from), ..sized(Forward, dtype, head_dim) }
+}
+
+fn built(key: &KernelKey, archs: &[Arch]) -> Vec<Entry> {
+    archs.iter().map(|&arch| (key.clone(), arch)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    #[test]
+    fn no_two_shipped_kernels_share_a_name_and_an_architecture() {
+        let all = super::shipped();
+        let names = HashSet::<_>::from_iter(all.iter().map(|(key, arch)| format!("{arch}/{key}")));
+        assert_eq!(names.len(), all.len());
+        assert!(names.contains("sm_90a/attention_backward_short_bf16_d128"));
+    }
+}

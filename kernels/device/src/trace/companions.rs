@@ -1,0 +1,67 @@
+//! The small kernels that go with a pass, if its variant needs them.
+
+use std::cell::Cell;
+
+use tlx::*;
+use tlx_catalogue::{Companion, KernelKey};
+
+use crate::audit::audit;
+use crate::backward::sinks;
+use crate::guard::tables;
+use crate::rules::{Cut, Features, Rules};
+use crate::sparse::{Listed, list};
+use crate::{Pass, Problem, Variant};
+
+pub(super) type Companions = Vec<(Companion, Result<Kernel, Error>)>;
+
+pub(super) fn companions<V: Variant>(key: &KernelKey, pass: &Kernel) -> Companions {
+    let cut = cut(key, pass);
+    let features = features::<V>(&cut);
+    let mut all = of_arguments::<V>(key, pass);
+    if features.masks || features.narrows {
+        all.push((Companion::Audit, audit::<V>(&cut)));
+    }
+    all
+}
+
+/// A sparse pass visits its lists whatever the variant states about blocks, so it has no audit.
+pub(super) fn sparse_companions<V: Variant>(key: &KernelKey, pass: &Kernel) -> Companions {
+    let mut all = of_arguments::<Listed<V, false>>(key, pass);
+    all.push((Companion::List, list(&cut(key, pass))));
+    all
+}
+
+/// Those that check a variant's tables, or add to their gradients.
+fn of_arguments<V: Variant>(key: &KernelKey, pass: &Kernel) -> Companions {
+    let (cut, mut all) = (cut(key, pass), Vec::new());
+    match cut.pass {
+        // One that exports nothing has found nothing to check.
+        Pass::Forward => all.extend(
+            Some(tables::<V>(&cut))
+                .filter(|it| !it.as_ref().is_ok_and(|kernel| kernel.constants.is_empty()))
+                .map(|kernel| (Companion::Tables, kernel)),
+        ),
+        Pass::Backward if features::<V>(&cut).has_sink => {
+            all.push((Companion::Sinks, sinks::<V>(&cut)))
+        }
+        Pass::Backward => {}
+    }
+    all
+}
+
+fn cut(key: &KernelKey, pass: &Kernel) -> Cut {
+    let [rows, block] = ["tile_rows", "block_rows"].map(|name| pass.constants[name] as usize);
+    let pass = if key.role.is_backward() { Pass::Backward } else { Pass::Forward };
+    Cut { pass, rows, block, passes: 1 }
+}
+
+fn features<V: Variant>(cut: &Cut) -> Features {
+    let found = Cell::default();
+    probe::<V>(cut, &found).expect("the pass has traced the same");
+    found.get()
+}
+
+#[tlx::kernel]
+fn probe<V: Variant>(cut: &Cut, found: &Cell<Features>, problem: Problem, variant: V) {
+    found.set(Rules::new(problem, variant, *cut).features);
+}

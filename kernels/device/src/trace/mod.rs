@@ -1,0 +1,126 @@
+//! From the keys of the catalogue to traced kernels, for a build script.
+
+mod companions;
+mod shipped;
+
+use tlx::*;
+use tlx_abi::{Arch, Dtype};
+use tlx_catalogue::{self as catalogue, Entry, KernelKey, Role};
+
+pub use shipped::shipped;
+
+use self::companions::{companions, sparse_companions};
+use crate::backward::{self, RowsConfig};
+use crate::sparse::{BLOCK, Listed};
+use crate::{Variant, forward};
+
+/// A kernel, with the name and the architecture to build it under.
+pub type Member = (String, Arch, Result<Kernel, Error>);
+
+/// Both passes of the variant `V` for Hopper and Blackwell, on elements of `T` and heads of up to
+/// `head_dim`, which is 64, 128 or 256. The host finds them by `name`.
+///
+/// ```
+/// use tlx_attention::{kernels, variants::SoftCap};
+///
+/// // In a build script: Build::new().kernels(..).compile()
+/// let all = kernels::<tlx::bf16, SoftCap>("capped", 64);
+/// assert_eq!(all[0].0, "capped_forward_bf16_d64");
+/// ```
+pub fn kernels<T: Half, V: Variant>(name: &str, head_dim: usize) -> Vec<Member> {
+    catalogue::dense(Some(name), dtype::<T>(), head_dim).iter().flat_map(dense::<T, V>).collect()
+}
+
+/// What [`kernels`] lacks for calls that also give blocks. `head_dim` is 64 or 128. Blackwell's backward
+/// pass is always built for 128, so one call serves each type.
+pub fn sparse_kernels<T: Half, V: Variant>(name: &str, head_dim: usize) -> Vec<Member> {
+    catalogue::sparse(Some(name), dtype::<T>(), head_dim).iter().flat_map(sparse::<T, V>).collect()
+}
+
+/// A kernel of [`catalogue::dense`], and its companions.
+fn dense<T: Half, V: Variant>(entry @ (key, arch): &Entry) -> Vec<Member> {
+    let (head_dim, is_hopper) = (head_dim(key), *arch == Arch::Sm90a);
+    let rows =
+        if is_hopper { RowsConfig::hopper(head_dim) } else { RowsConfig::blackwell(head_dim) };
+    let kernel = match (key.role, arch) {
+        (Role::Forward, Arch::Sm90a) => {
+            forward::hopper::<T, V>(&forward::HopperConfig::new(head_dim))
+        }
+        (Role::Forward, Arch::Sm103a) => {
+            forward::blackwell::<T, V>(&forward::BlackwellConfig::ultra(head_dim))
+        }
+        (Role::Forward, _) => forward::blackwell::<T, V>(&forward::BlackwellConfig::new(head_dim)),
+        (Role::Backward, Arch::Sm90a) => {
+            backward::hopper::<T, V>(&backward::HopperConfig::new(head_dim))
+        }
+        (Role::Backward, _) => {
+            backward::blackwell::<T, V>(&backward::BlackwellConfig::new(head_dim))
+        }
+        (Role::BackwardPair, _) => {
+            backward::blackwell_pair::<T, V>(&backward::BlackwellConfig::pair())
+        }
+        (Role::BackwardShort, _) => {
+            backward::hopper_short::<T>(&backward::HopperConfig::new(head_dim))
+        }
+        (Role::Prepare, _) => backward::prepare::<T>(&rows),
+        (Role::Finish, _) => backward::finish::<T>(&rows),
+        (Role::Blank, _) => backward::blank::<T>(&rows),
+        _ => unreachable!("`{key}` is no kernel of dense attention"),
+    };
+    members(entry, kernel, companions::<V>)
+}
+
+/// A kernel of [`catalogue::sparse`], and its companions.
+fn sparse<T: Half, V: Variant>(entry @ (key, arch): &Entry) -> Vec<Member> {
+    let head_dim = head_dim(key);
+    let kernel = match (key.role, arch) {
+        (Role::Forward, Arch::Sm90a) => {
+            let usual = forward::HopperConfig::new(head_dim);
+            forward::hopper::<T, Listed<V, false>>(&forward::HopperConfig {
+                groups: 2,
+                keys: BLOCK,
+                ..usual
+            })
+        }
+        (Role::Forward, _) => {
+            forward::blackwell::<T, Listed<V, true>>(&forward::BlackwellConfig::new(head_dim))
+        }
+        (Role::Backward, Arch::Sm90a) => {
+            backward::hopper::<T, Listed<V, false>>(&backward::HopperConfig::new(head_dim))
+        }
+        (Role::Backward, _) => {
+            let mut config = backward::BlackwellConfig::new(head_dim);
+            // With it, ptxas spills this pipeline's predicates.
+            config.launch_control = false;
+            backward::blackwell::<T, Listed<V, false>>(&config)
+        }
+        _ => unreachable!("`{key}` is no pass of sparse attention"),
+    };
+    members(entry, kernel, sparse_companions::<V>)
+}
+
+/// A traced kernel under its key, followed by its companions if it is a pass.
+fn members(
+    entry @ (key, arch): &Entry,
+    kernel: Result<Kernel, Error>,
+    companions: fn(&KernelKey, &Kernel) -> companions::Companions,
+) -> Vec<Member> {
+    let pass = kernel.as_ref().ok().filter(|_| key.role.is_pass());
+    let small = pass.map(|pass| companions(key, pass)).unwrap_or_default().into_iter();
+    let small =
+        small.map(|(companion, kernel)| member(&(key.with_companion(companion), *arch), kernel));
+    [member(entry, kernel)].into_iter().chain(small).collect()
+}
+
+fn member((key, arch): &Entry, mut kernel: Result<Kernel, Error>) -> Member {
+    kernel.iter_mut().for_each(|kernel| kernel.key = Some(key.to_json()));
+    (key.to_string(), *arch, kernel)
+}
+
+fn head_dim(key: &KernelKey) -> usize {
+    key.head_dim.expect("this role has a kernel for each head dim")
+}
+
+fn dtype<T: Element>() -> Dtype {
+    T::DTYPE.to_string().parse().expect("the IR and the bundle name their types alike")
+}

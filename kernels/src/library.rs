@@ -1,0 +1,109 @@
+//! A set of kernels, and finding the one whose key fits a call.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use tlx_catalogue::{Companion, KernelKey, Role, Scaling};
+use tlx_runtime::{Arch, Dtype, Error, Kernel, Result};
+
+use crate::built::Build;
+use crate::checks::refuse;
+use crate::shipped::KERNELS;
+
+/// Kernels under their keys.
+pub(crate) struct Library(pub Vec<(KernelKey, Held)>);
+
+pub(crate) enum Held {
+    Embedded(&'static Kernel),
+    Loaded(Kernel),
+}
+
+/// The kernels that this crate embeds. A bundle is read only once a call needs it.
+pub(crate) static SHIPPED: LazyLock<Library> = LazyLock::new(|| {
+    let mut embedded = HashMap::<_, _>::from_iter(KERNELS.iter().copied());
+    let with_companions = |(key, _): (KernelKey, _)| {
+        Companion::ALL.map(|companion| key.with_companion(companion)).into_iter().chain([key])
+    };
+    let keys = tlx_catalogue::shipped().into_iter().flat_map(with_companions);
+    let found = keys.filter_map(|key| Some((embedded.remove(&*key.to_string())?, key)));
+    Library(found.map(|(kernel, key)| (key, Held::Embedded(kernel))).collect())
+});
+
+/// What a kernel must be able to take.
+#[derive(Clone, Copy)]
+pub(crate) struct Wanted<'a> {
+    pub arch: Arch,
+    pub variant: Option<&'a str>,
+    pub is_sparse: bool,
+    pub scaling: Scaling,
+    pub dtype: Dtype,
+    pub head_dim: usize,
+}
+
+impl Library {
+    /// The narrowest kernel that serves.
+    pub fn find(&self, role: Role, wanted: Wanted) -> Option<Build<'_>> {
+        let serves = |key: &KernelKey| key.role == role && wanted.is_served_by(key);
+        self.builds(wanted.arch, serves).min_by_key(|build| build.head_dim)
+    }
+
+    /// What a device of `arch` runs of the kernels whose key `fits`.
+    pub fn builds(
+        &self,
+        arch: Arch,
+        fits: impl Fn(&KernelKey) -> bool,
+    ) -> impl Iterator<Item = Build<'_>> {
+        let fitting = self.0.iter().filter(move |(key, _)| fits(key));
+        fitting.filter_map(move |(key, held)| Build::of_library(self, key, held.kernel(), arch))
+    }
+}
+
+impl Held {
+    pub fn kernel(&self) -> &Kernel {
+        match self {
+            Held::Embedded(kernel) => kernel,
+            Held::Loaded(kernel) => kernel,
+        }
+    }
+}
+
+impl Wanted<'_> {
+    /// A kernel of plain, dense attention on 16-bit floats.
+    pub fn plain(arch: Arch, dtype: Dtype, head_dim: usize) -> Self {
+        Self { arch, variant: None, is_sparse: false, scaling: Scaling::None, dtype, head_dim }
+    }
+
+    fn is_served_by(self, key: &KernelKey) -> bool {
+        (key.companion, key.is_sparse, key.scaling) == (None, self.is_sparse, self.scaling)
+            && key.dtype.is_none_or(|dtype| dtype == self.dtype)
+            && key.head_dim.is_none_or(|head_dim| head_dim >= self.head_dim)
+            && key.variant.as_deref() == self.variant
+    }
+
+    pub fn shipped(self, role: Role) -> Result<Build<'static>> {
+        SHIPPED.find(role, self).ok_or_else(|| self.lack("q", role))
+    }
+
+    /// As [`Wanted::shipped`], for a kernel that serves no narrower heads.
+    pub fn shipped_exactly(self, role: Role) -> Result<Build<'static>> {
+        let found = SHIPPED.find(role, self).filter(|build| build.head_dim == self.head_dim);
+        found.ok_or_else(|| self.lack("q", role))
+    }
+
+    /// Refuses the argument `name`, as no kernel serves.
+    pub fn lack(self, name: &str, role: Role) -> Error {
+        let Self { arch, dtype, head_dim, .. } = self;
+        let kind = self.is_sparse.then_some("sparse").into_iter().chain(self.scaling.name());
+        let kind = Vec::from_iter(kind.chain([role.name()])).join(" ");
+        let (owner, advice) = match self.variant.filter(|_| name == "variant") {
+            Some(variant) if self.is_sparse => {
+                (format!("`{variant}`"), "; `sparse_kernels` builds those")
+            }
+            Some(variant) => (format!("`{variant}`"), ""),
+            None if cfg!(feature = "all") => ("this build".into(), ""),
+            None => ("this build".into(), "; enable more features of `tlx-kernels`"),
+        };
+        let lack = format!("{owner} has no {kind} kernel on {arch}");
+        refuse(name, format!("{lack} for {dtype} with a head dim of {head_dim}{advice}"))
+    }
+}

@@ -1,0 +1,98 @@
+//! Which kernels run a problem. That depends only on the problem's sizes and options, and on the card.
+
+use tlx_catalogue::{Role, Scaling};
+use tlx_runtime::{Arch, Device, Result};
+
+use crate::built::Build;
+use crate::checks::refuse;
+use crate::library::{SHIPPED, Wanted};
+use crate::problem::Problem;
+use crate::query_gradient::is_short;
+use crate::{Scheduler, contract};
+
+impl<'a> Problem<'a> {
+    pub fn forward_kernel(&self, device: &Device) -> Result<Build<'a>> {
+        let wanted = self.wanted(device)?;
+        match self.options().forward_kernel {
+            Some(kernel) => contract::substitute("forward_kernel", kernel, Role::Forward, wanted),
+            None => self.pass(Role::Forward, wanted),
+        }
+    }
+
+    pub fn backward_kernel(&self, device: &Device) -> Result<Build<'a>> {
+        let (options, wanted) = (self.options(), self.wanted(device)?);
+        let kernel = match options.backward_kernel {
+            Some(kernel) => {
+                contract::substitute("backward_kernel", kernel, Role::Backward, wanted)?
+            }
+            None => self.fastest_backward(device, wanted)?,
+        };
+        match options.backward_ctas {
+            Some(ctas) if ctas != kernel.cluster => {
+                let Wanted { arch, head_dim, .. } = wanted;
+                let lack = format!("no backward kernel of {ctas} CTAs");
+                Err(refuse(
+                    "backward_ctas",
+                    format!("{arch} has {lack} for a head dim of {head_dim}"),
+                ))
+            }
+            _ => Ok(kernel),
+        }
+    }
+
+    /// One of the kernels that pass over the queries' rows, before or after a backward pipeline. A
+    /// variant brings its own, so that it needs no feature of this crate.
+    pub fn row_kernel(&self, device: &Device, role: Role) -> Result<Build<'a>> {
+        let wanted = Wanted::plain(device.arch(), self.dtype, self.q.head_dim);
+        let own = self.options().scores.variant.and_then(|(variant, _)| variant.find(role, wanted));
+        own.map_or_else(|| wanted.shipped(role), Ok)
+    }
+
+    fn fastest_backward(&self, device: &Device, wanted: Wanted) -> Result<Build<'a>> {
+        if wanted.scaling == Scaling::Fp8 {
+            return Err(refuse("q", "FP8 has no backward pass; MXFP8 has"));
+        }
+        let options = self.options();
+        let short = is_short(device, self).then(|| self.find_pass(Role::BackwardShort, wanted));
+        let single = short.flatten().map_or_else(|| self.pass(Role::Backward, wanted), Ok);
+        let is_as_narrow =
+            |pair: &Build| single.as_ref().map_or(true, |one| pair.head_dim <= one.head_dim);
+        let needs_counter = options.deterministic || options.scheduler == Some(Scheduler::Counter);
+        match (self.find_pass(Role::BackwardPair, wanted), options.backward_ctas) {
+            (Some(pair), Some(2)) => Ok(pair),
+            (Some(pair), None) if is_as_narrow(&pair) && !needs_counter => Ok(pair),
+            _ => single,
+        }
+    }
+
+    /// What a pass must take, but for its variant.
+    fn wanted(&self, device: &Device) -> Result<Wanted<'a>> {
+        let scaling = self.options().scales.map_or(Scaling::None, |scales| scales.scaling());
+        if (scaling, device.arch()) == (Scaling::Mxfp8, Arch::Sm90a) {
+            let advice = "use `fp8_attention` in Python, or `fp8_scales` in Rust";
+            return Err(refuse("q", format!("MXFP8 needs a Blackwell card; on Hopper, {advice}")));
+        }
+        let plain = Wanted::plain(device.arch(), self.inputs.q.dtype(), self.q.head_dim);
+        Ok(Wanted { scaling, is_sparse: self.is_sparse()?, ..plain })
+    }
+
+    fn find_pass(&self, role: Role, wanted: Wanted) -> Option<Build<'a>> {
+        let scores = &self.options().scores;
+        match scores.variant {
+            Some((variant, _)) => variant.find(role, wanted),
+            None => (scores.built_in_variants().iter())
+                .find_map(|&variant| SHIPPED.find(role, Wanted { variant, ..wanted })),
+        }
+    }
+
+    fn pass(&self, role: Role, wanted: Wanted) -> Result<Build<'a>> {
+        let scores = &self.options().scores;
+        self.find_pass(role, wanted).ok_or_else(|| match scores.variant {
+            Some((own, _)) => Wanted { variant: Some(own.name()), ..wanted }.lack("variant", role),
+            None => wanted.lack(
+                scores.option().or(wanted.is_sparse.then_some("blocks")).unwrap_or("q"),
+                role,
+            ),
+        })
+    }
+}

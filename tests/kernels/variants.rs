@@ -8,7 +8,9 @@ use std::ops::Range;
 use tlx::*;
 use tlx_abi::Arch;
 use tlx_attention::variants::*;
-use tlx_attention::{Area, At, Learned, Member, Pass, Strip, Variant, Visit, kernels};
+use tlx_attention::{
+    Area, At, Learned, Member, Pass, Strip, Variant, Visit, kernels, sparse_kernels,
+};
 
 /// Sigmoid attention with a mask, and a learned scalar, vector and gathered table.
 #[derive(Clone, Copy, Parameter, State)]
@@ -138,6 +140,12 @@ pub fn built_in(head_dim: usize) -> Vec<Member> {
         kernels::<bf16, Dropout>("dropout", head_dim),
     ]
     .concat()
+}
+
+/// One that has a mask and a table, and one that learns.
+pub fn on_blocks() -> Vec<Member> {
+    [sparse_kernels::<bf16, Documents>("documents", 64), sparse_kernels::<f16, Sinks>("sinks", 64)]
+        .concat()
 }
 
 pub fn faulty() -> impl Iterator<Item = Member> {

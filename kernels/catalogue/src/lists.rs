@@ -89,9 +89,7 @@ fn plain_sparse(dtype: Dtype) -> Vec<Entry> {
 fn mixture(dtype: Dtype) -> Vec<Entry> {
     let keys = [128, 256].map(|head_dim| forward(Some(MIXTURE), dtype, head_dim));
     let keys = keys.iter().flat_map(|key| [Forward, Backward].map(|role| key.with_role(role)));
-    keys.flat_map(|key| built(&key, &GENERATIONS))
-        .chain(sparse(Some(MIXTURE), dtype, 128))
-        .collect()
+    keys.flat_map(|key| built(&key, &GENERATIONS)).collect()
 }
 
 fn low_precision() -> Vec<Entry> {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
+use tlx_catalogue::KernelKey;
 use tlx_runtime::abi::ParamKind;
 use tlx_runtime::{Arg, Bundle, Dtype, Error, bf16, f16};
 
@@ -72,13 +73,38 @@ impl Kernel {
     }
 }
 
-/// The name and constants of each embedded kernel that `device` can run.
+/// What an embedded kernel is, for the self-test.
+#[pyclass(frozen, get_all, module = "tlx_kernels._native")]
+pub struct Shipped {
+    name: String,
+    role: &'static str,
+    /// The rows of a tile, if it is a kernel of block attention.
+    block_rows: Option<usize>,
+    variant: Option<String>,
+    is_sparse: bool,
+    scaling: Option<&'static str>,
+    dtype: Option<&'static str>,
+    constants: BTreeMap<String, i64>,
+}
+
+/// The embedded kernels that `device` can run, but for the companions of passes.
 #[pyfunction]
-pub fn shipped_kernels(device: &Device) -> BTreeMap<&'static str, BTreeMap<String, i64>> {
+pub fn shipped_kernels(device: &Device) -> Vec<Shipped> {
     let arch = device.on_stream(0).arch();
-    let all = tlx_kernels::KERNELS.iter();
-    all.filter_map(|(name, kernel)| Some((*name, kernel.bundle(arch).ok()?.constants.clone())))
-        .collect()
+    let describe = |bundle: &Bundle| {
+        let key = KernelKey::of(bundle).filter(|key| key.companion.is_none())?;
+        Some(Shipped {
+            name: bundle.name.clone(),
+            role: key.role.name(),
+            block_rows: key.role.block_rows(),
+            variant: key.variant,
+            is_sparse: key.is_sparse,
+            scaling: key.scaling.name(),
+            dtype: key.dtype.map(Dtype::name),
+            constants: bundle.constants.clone(),
+        })
+    };
+    tlx_kernels::KERNELS.iter().filter_map(|(_, it)| describe(it.bundle(arch).ok()?)).collect()
 }
 
 enum Given {

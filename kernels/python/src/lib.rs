@@ -26,7 +26,7 @@ mod _native {
     #[pymodule_export]
     use crate::error::{KernelTimeout, SimulationError};
     #[pymodule_export]
-    use crate::kernel::{Kernel, shipped_kernels};
+    use crate::kernel::{Kernel, Shipped, shipped_kernels};
     #[pymodule_export]
     use crate::low_precision::{
         dequantise, mxfp8_backward, quantise_fp8, quantise_mxfp8, scaled_forward,

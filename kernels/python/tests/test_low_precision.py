@@ -95,10 +95,9 @@ def quantised(attend, **inputs):
 
 def block_keys(device: str, head_dim: int) -> int:
     native = tlx_kernels._device.locate("test", "device", torch.empty(0, device=device).device)[0]
-    shipped = tlx_kernels._native.shipped_kernels(native)
-    return shipped[f"fp8_forward_e4m3_d{max(2 ** math.ceil(math.log2(head_dim)), 64)}"][
-        "block_rows"
-    ]
+    shipped = {it.name: it.constants for it in tlx_kernels._native.shipped_kernels(native)}
+    widest = max(2 ** math.ceil(math.log2(head_dim)), 64)
+    return shipped[f"fp8_forward_e4m3_d{widest}"]["block_rows"]
 
 
 @pytest.mark.parametrize(

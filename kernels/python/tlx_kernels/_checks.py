@@ -12,12 +12,13 @@ import tlx_kernels
 
 from . import _reference
 from ._narrow_checks import check_kernel
+from ._native import Shipped
 from ._reference import Attend
 from ._seed import draw_seed
 from ._sparse_reference import selected, sparse
 from ._tuning import Scheduler
 
-_DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16}
+_DTYPES: dict[str | None, torch.dtype] = {"bf16": torch.bfloat16, "f16": torch.float16}
 
 
 class _Case(NamedTuple):
@@ -30,19 +31,18 @@ class _Case(NamedTuple):
     softcap: float = 0.0
 
 
-def check(name: str, constants: dict[str, int], device: torch.device) -> bool:
+def check(kernel: Shipped, device: torch.device) -> bool:
     """Prints a line for each case. It is begun before the launch, so a hang shows its place."""
-    family, direction, *words = name.split("_")
     torch.manual_seed(0)
-    if family in ("fp8", "mxfp8"):
-        found = check_kernel(name, constants, device, _extents(device))
+    if kernel.scaling:
+        found = check_kernel(kernel, device, _extents(device))
         return all([_is_within(shares, f"{title}: ") for title, shares in found])
-    if direction == "guard":
+    if kernel.role == "guard":
         return _reports_bad_offsets(device)
-    if direction == "sign":
+    if kernel.role == "sign":
         return _takes_a_negative_scale(device)
-    [dtype] = (_DTYPES[word] for word in words if word in _DTYPES)
-    head_dim, is_backward, is_pair = constants["head_dim"], direction == "backward", "pair" in words
+    dtype, head_dim = _DTYPES[kernel.dtype], kernel.constants["head_dim"]
+    is_backward, is_pair = kernel.role != "forward", kernel.role == "backward_pair"
 
     def passes(case: _Case) -> bool:
         print(f"{case.name}:", end=" ", flush=True)
@@ -52,19 +52,19 @@ def check(name: str, constants: dict[str, int], device: torch.device) -> bool:
         ]
         return _is_within(_reference.compare(case.ours, case.reference, inputs, case.softcap))
 
-    if family == "sparse":
+    if kernel.is_sparse:
         return all([passes(case) for case in _sparse_cases(device)])
-    if family in ("alibi", "softcap", "mixture"):
-        return all([passes(case) for case in _score_cases(family, device)])
-    if family != "attention":
-        cases = _block_cases(int(family.removeprefix("block")), head_dim, dtype, device)
+    if kernel.variant:
+        return all([passes(case) for case in _score_cases(kernel.variant, device)])
+    if kernel.block_rows:
+        cases = _block_cases(kernel.block_rows, head_dim, dtype, device)
         return all([passes(case) for case in cases])
     ways: list[tuple[Scheduler, bool]] = [("zigzag", False)]
     if not is_pair:
         ways.append(("counter", False))
     if is_backward and not is_pair:
         ways.append(("counter", True))
-    if constants.get("launch_control"):
+    if kernel.constants.get("launch_control"):
         ways.append(("launch_control", False))
     verdicts = []
     for scheduler, deterministic in ways:

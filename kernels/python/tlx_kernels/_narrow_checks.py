@@ -14,6 +14,7 @@ from . import _narrow_reference as narrow
 from . import _notes, _reference
 from ._low_precision import fp8_attention, mxfp8_attention
 from ._narrow_reference import E4M3, distance
+from ._native import Shipped
 from ._quantise import UNCENTRED, quantise_fp8, quantise_mxfp8, to_bfloat16, to_mxfp8
 
 Shares = dict[str, float]
@@ -271,11 +272,11 @@ def judge_outputs(case: Case, inputs: Sequence[Tensor], out: Tensor, lse: Tensor
 
 
 def check_kernel(
-    name: str, constants: dict[str, int], device: torch.device, extents: tuple[int, int]
+    kernel: Shipped, device: torch.device, extents: tuple[int, int]
 ) -> Iterator[tuple[str, Shares]]:
     """The checks of one shipped kernel, each under its name."""
-    family, kind, type_, _ = name.split("_")
-    dtype, head_dim = torch.float8_e5m2 if type_ == "e5m2" else E4M3, constants["head_dim"]
+    family, kind, constants = kernel.scaling, kernel.role, kernel.constants
+    dtype, head_dim = torch.float8_e5m2 if kernel.dtype == "e5m2" else E4M3, constants["head_dim"]
     for title, case in cases(*extents):
         inputs = case.inputs(head_dim, device)
         if kind == "forward":
@@ -283,7 +284,7 @@ def check_kernel(
             yield title, check_forward(case, inputs, is_mx=is_mx, dtype=dtype, keys=keys)
         elif kind == "backward":
             yield title, check_backward(case, inputs)
-        elif kind == "restore" and family == "mxfp8":
+        elif kind == "restore_dq":
             yield title, check_backward(case, case.shifted_inputs(head_dim, device))
         elif kind == "restore":
             q, k, v = case.shifted_inputs(128, device)

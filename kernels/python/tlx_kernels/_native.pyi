@@ -35,7 +35,18 @@ class Variant:
     def fields(self) -> list[tuple[str, str, bool, bool]]: ...
 
 def version() -> str: ...
-def shipped_kernels(device: Device) -> dict[str, dict[str, int]]: ...
+
+class Shipped:
+    name: str
+    role: str
+    block_rows: int | None
+    variant: str | None
+    is_sparse: bool
+    scaling: str | None
+    dtype: str | None
+    constants: dict[str, int]
+
+def shipped_kernels(device: Device) -> list[Shipped]: ...
 def attention_forward(
     call: _Call, out: Tensor, lse: Tensor, allocate: _Allocate, blocks: object
 ) -> None: ...

@@ -27,7 +27,7 @@ from . import _native
 from ._checks import check
 from ._device import explain_traps, locate
 
-_COVERED = ("prepare", "finish", "pool", "select", "mark", "list")
+_COVERED = ("prepare", "finish", "pool", "select", "mark")
 
 # Children are forks of a process that has imported torch, but has not opened the GPU.
 _PROCESSES = multiprocessing.get_context("forkserver")
@@ -36,11 +36,12 @@ _REAPING = threading.Lock()
 
 
 @contextmanager
-def _card(simulated: str | None) -> Iterator[tuple[torch.device, dict[str, dict[str, int]]]]:
-    """Where tensors go, and the constants of each kernel that runs there."""
+def _card(simulated: str | None) -> Iterator[tuple[torch.device, dict[str, _native.Shipped]]]:
+    """Where tensors go, and each kernel that runs there."""
     device = torch.device("cpu") if simulated else torch.device("cuda", 0)
     with tlx_kernels.simulate(simulated) if simulated else nullcontext():
-        yield device, _native.shipped_kernels(locate("selftest", "device", device)[0])
+        shipped = _native.shipped_kernels(locate("selftest", "device", device)[0])
+        yield device, {kernel.name: kernel for kernel in shipped}
 
 
 def _check_as_child(name: str, simulated: str | None, log: str) -> None:
@@ -49,7 +50,7 @@ def _check_as_child(name: str, simulated: str | None, log: str) -> None:
             os.dup2(file.fileno(), stream.fileno())
     with _card(simulated) as (device, shipped):
         try:
-            sys.exit(0 if check(name, shipped[name], device) else 1)
+            sys.exit(0 if check(shipped[name], device) else 1)
         finally:
             explain_traps()
 
@@ -112,7 +113,7 @@ def main() -> int:
     arch = arguments.simulate or "sm_{}{}a".format(*torch.cuda.get_device_capability(device))
     try:
         with _card(arch) as (_, shipped):
-            passes = [name for name in shipped if name.split("_")[1] not in _COVERED]
+            passes = [name for name, kernel in shipped.items() if kernel.role not in _COVERED]
     except ValueError as error:
         parser.error(str(error))
     if not (names := [name for name in passes if fnmatch(name, arguments.pattern)]):

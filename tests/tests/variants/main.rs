@@ -7,10 +7,10 @@ mod models;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use tlx_check::{Model, Run, check_on};
-use tlx_kernels::Variant;
+use tlx_check::{At, Model, Run, check_on};
+use tlx_kernels::{Blocks, Variant};
 use tlx_reference::{Attention as Problem, Layout, Precision, Sizes};
-use tlx_runtime::Arch;
+use tlx_runtime::{Arch, Buffer};
 use tlx_tests::{Target, kernels, on_each_target};
 
 fn variant(name: &str) -> Variant {
@@ -63,10 +63,35 @@ match_their_models!(
 on_each_target!(
     skipped_blocks_keep_dq_deterministic,
     sinks_serve_rows_without_keys,
+    variants_combine_with_blocks,
     scores_that_are_lowered_by_much_are_hidden,
     a_sigmoid_whose_power_overflows_has_finite_gradients,
     learned_gradients_are_not_deterministic,
 );
+
+fn variants_combine_with_blocks(target: Target) {
+    const CHOSEN: [u8; 4] = [0, 1, 1, 1];
+    let (device, layout) = (target.device(), Layout::default);
+    let is_chosen = |at: &At| CHOSEN[(at.query / 128 * 2 + at.key / 128) as usize] == 1;
+    let bytes = Buffer::from_slice(&device, &CHOSEN).unwrap();
+    let blocks = Some(Blocks::mask(bytes.view(&[1, 1, 2, 2]).unwrap()));
+
+    let of = |at: &At, key: i32| at.get("documents", [0, key]);
+    let documents = Model::mask(move |at| is_chosen(at) && of(at, at.query) == of(at, at.key));
+    let documents =
+        documents.table("documents", &[1, 150], (0..150).map(|key| i32::from(key >= 100)));
+    let sinks = Model::mask(is_chosen).sink(|at| at.get("sinks", [at.head])).table(
+        "sinks",
+        &[2],
+        [5.5, 1.0],
+    );
+    for (name, precision, model) in
+        [("documents", Precision::Bf16, documents), ("sinks", Precision::F16, sinks)]
+    {
+        let run = Run { variant: Some(&variant(name)), blocks, ..Run::default() };
+        run.check(&device, &problem(layout(), precision, [150, 150, 64], model));
+    }
+}
 
 fn scores_that_are_lowered_by_much_are_hidden(target: Target) {
     let variant = variant("lowered");

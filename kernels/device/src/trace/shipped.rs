@@ -7,7 +7,7 @@ use tlx_catalogue::{ALIBI, Companion, Entry, MIXTURE, Role, SOFT_CAP, Scaling};
 use super::{Member, dense, head_dim, member, sparse};
 use crate::low_precision::{self, BlackwellConfig, HopperConfig};
 use crate::variants::{Alibi, Mixture, SoftCap};
-use crate::{Plain, Variant, backward, block, guard, strided};
+use crate::{Plain, backward, block, guard, strided};
 
 /// A kernel of [`tlx_catalogue::shipped`], and its companions.
 pub fn shipped(entry @ (key, _): &Entry) -> Vec<Member> {
@@ -46,8 +46,9 @@ fn of_halves<T: Half>(entry @ (key, arch): &Entry) -> Vec<Member> {
 
 fn of_flash_attention<T: Half>(entry @ (key, _): &Entry) -> Vec<Member> {
     let mut all = match key.variant.as_deref() {
-        None => dense_or_sparse::<T, Plain>(entry),
-        Some(MIXTURE) => dense_or_sparse::<T, Mixture>(entry),
+        None if key.is_sparse => sparse::<T, Plain>(entry),
+        None => dense::<T, Plain>(entry),
+        Some(MIXTURE) => dense::<T, Mixture>(entry),
         Some(ALIBI) => dense::<T, Alibi>(entry),
         Some(SOFT_CAP) => dense::<T, SoftCap>(entry),
         Some(other) => unreachable!("no variant `{other}` is shipped"),
@@ -55,10 +56,6 @@ fn of_flash_attention<T: Half>(entry @ (key, _): &Entry) -> Vec<Member> {
     // The host checks the tables of the built-in options by itself.
     all.retain(|(name, ..)| *name != key.with_companion(Companion::Tables).to_string());
     all
-}
-
-fn dense_or_sparse<T: Half, V: Variant>(entry @ (key, _): &Entry) -> Vec<Member> {
-    if key.is_sparse { sparse::<T, V>(entry) } else { dense::<T, V>(entry) }
 }
 
 fn scaled((key, arch): &Entry) -> Result<Kernel, Error> {

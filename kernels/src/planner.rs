@@ -89,10 +89,7 @@ impl<'a> Problem<'a> {
         let scores = &self.options().scores;
         self.find_pass(role, wanted).ok_or_else(|| match scores.variant {
             Some((own, _)) => Wanted { variant: Some(own.name()), ..wanted }.lack("variant", role),
-            None => wanted.lack(
-                scores.option().or(wanted.is_sparse.then_some("blocks")).unwrap_or("q"),
-                role,
-            ),
+            None => wanted.lack(scores.option().unwrap_or("q"), role),
         })
     }
 }

@@ -9,6 +9,7 @@ thread_local! {
 }
 
 #[derive(Clone, Copy)]
+#[expect(clippy::large_enum_variant, reason = "there is one for each thread")]
 pub(crate) enum Reading {
     Plain,
     /// Refuses a learned table, as this method is not differentiated.

@@ -32,7 +32,8 @@ def settle(holds: Tensor) -> Verdict:
 def require(holds: Verdict, error: type[Exception], message: str) -> None:
     """Raises `error`. A GPU or a graph gets an assertion with that message instead."""
     if isinstance(holds, Tensor) and (holds.is_cuda or not can_wait(holds)):
-        torch._assert_async(holds, message)
+        # Inductor pastes the message into a string of Triton's source, which a quote would end.
+        torch._assert_async(holds, message.replace("'", "").replace('"', ""))
     elif not holds:
         raise error(message)
 

@@ -1,7 +1,7 @@
 //! A few dozen random programs. `make random` runs any number.
 
 use tlx_random::{Checker, check_bundle, seeds_for};
-use tlx_runtime::{Arch, Device};
+use tlx_runtime::{Arch, Device, Rule, SimulatorOptions};
 
 #[test]
 fn the_first_programs_agree_with_their_evaluation() {
@@ -12,7 +12,9 @@ fn the_first_programs_agree_with_their_evaluation() {
 
 #[test]
 fn a_packed_program_is_checked_by_its_bundle_alone() {
-    let (checker, device) = (Checker::new().unwrap(), Device::simulator(Arch::Sm90a));
+    // A gather's indices are random, and may lie outside its view.
+    let options = SimulatorOptions::default().allow(Rule::Bounds);
+    let (checker, device) = (Checker::new().unwrap(), Device::simulator_with(Arch::Sm90a, options));
     for seed in seeds_for(Arch::Sm90a).take(3) {
         check_bundle(&checker.bundle(seed).unwrap(), &device).unwrap();
     }

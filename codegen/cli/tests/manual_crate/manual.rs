@@ -70,6 +70,8 @@ fn shell_samples_parse_and_what_they_name_exists() {
             let exists = match *pair {
                 ["make", target] => makefile.contains(&format!("\n{target}:")),
                 ["-p", package] => locked.contains(&format!("name = \"{package}\"")),
+                // `make race-bundle` copies them there.
+                [_, script] if script.starts_with(".race/") => true,
                 [_, script] if script.ends_with(".py") => checkout().join(script).is_file(),
                 _ => true,
             };

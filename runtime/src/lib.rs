@@ -24,6 +24,7 @@ mod cuda;
 mod device;
 mod element;
 mod error;
+mod fenced;
 mod interrupt;
 mod kernel;
 mod lock;
@@ -43,6 +44,8 @@ pub use buffer::Buffer;
 pub use device::Device;
 pub use element::Element;
 pub use error::{Error, Result, StalledWait};
+#[doc(hidden)]
+pub use fenced::{Fenced, Float};
 pub use half::{bf16, f16};
 pub use kernel::Kernel;
 pub use log::capture_prints;

@@ -1,17 +1,19 @@
 //! Tests an attention variant against a plain reference. `docs/variants.md` has an example.
 
 mod arguments;
-mod fenced;
+mod half;
 mod run;
 
 #[doc(hidden)]
-pub use fenced::{Fenced, Float, Half};
+pub use half::Half;
 #[doc(hidden)]
 pub use run::{Results, Run, Trusted};
 use tlx_kernels::Variant;
 pub use tlx_reference::{At, Model};
 use tlx_reference::{Attention as Problem, Expected, Layout, Precision, Sizes};
 use tlx_runtime::{Arch, Device, Dtype};
+#[doc(hidden)]
+pub use tlx_runtime::{Fenced, Float};
 
 /// Runs both passes of `variant` on simulated Hopper and Blackwell, and compares the output, the LSE
 /// and all gradients with those of `model` in float64.

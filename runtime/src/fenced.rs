@@ -1,19 +1,14 @@
-//! Tensors with NaN all around them.
+//! Tensors with NaN all around them, for tests.
 
-use tlx_reference::Precision;
-use tlx_runtime::{Buffer, Device, Element, Tensor, bf16, f16};
+use crate::{Buffer, Device, Element, Tensor, bf16, f16};
 
 /// NaNs before the first element and after the last. It keeps the tensor aligned for TMA.
 const MARGIN: usize = 256;
 
 /// A float that converts to and from `f64`.
 pub trait Float: Element + Into<f64> {
+    /// `number`, rounded to this type.
     fn nearest(number: f64) -> Self;
-}
-
-/// An element type of the tensor cores.
-pub trait Half: Float {
-    const PRECISION: Precision;
 }
 
 impl Float for f32 {
@@ -22,21 +17,17 @@ impl Float for f32 {
     }
 }
 
-macro_rules! halves {
-    ($($ty:ty: $precision:ident),*) => {$(
-        impl Float for $ty {
-            fn nearest(number: f64) -> Self {
-                Self::from_f64(number)
-            }
-        }
-
-        impl Half for $ty {
-            const PRECISION: Precision = Precision::$precision;
-        }
-    )*};
+impl Float for bf16 {
+    fn nearest(number: f64) -> Self {
+        Self::from_f64(number)
+    }
 }
 
-halves!(bf16: Bf16, f16: F16);
+impl Float for f16 {
+    fn nearest(number: f64) -> Self {
+        Self::from_f64(number)
+    }
+}
 
 /// A tensor whose gaps and margins hold NaN, so that a stray read spoils the result and a stray
 /// write shows.
@@ -77,6 +68,7 @@ impl<T: Float> Fenced<T> {
         Self::new(device, shape, (&Vec::from_iter(0..shape.len()), 0), values)
     }
 
+    /// The tensor, without the NaNs around it.
     pub fn view(&self) -> Tensor<'_, T> {
         let inner = self.buffer.flat().slice(0, MARGIN..self.buffer.len()).unwrap();
         inner.strided(&self.shape, &self.strides).unwrap()

@@ -102,7 +102,7 @@ random-bundle: tools
 llvms: tools $(LLVMS:%=$(LLVM_PREFIX)-%/ready)
 	set -e; for release in $(LLVMS); do \
 		export TLX_LLVM="$$(realpath $(LLVM_PREFIX)-$$release)/lib/libLLVM.so.$$release.1"; \
-		cargo test -p tlx-tests --test machine_code --test compiler --test attention -- $(ARGS); \
+		cargo test -p tlx-compiler-tests -p tlx-tests --test machine_code --test cases --test attention -- $(ARGS); \
 		cargo run --quiet -p tlx-random -- 500; \
 	done
 

@@ -14,7 +14,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 MOST_BYTES = 50_000_000
-TESTED_PACKAGES = ["tlx-differential", "tlx-kernels", "tlx-runtime", "tlx-tests"]
+TESTED_PACKAGES = [
+    "tlx-compiler-tests",
+    "tlx-differential",
+    "tlx-kernels",
+    "tlx-runtime",
+    "tlx-tests",
+]
 RANDOM_PROGRAMS = {"sm_90a": 2000, "sm_100a": 125}
 
 

@@ -1,0 +1,1 @@
+../../../../kernels/examples/kernels/blackwell_gemm.rs

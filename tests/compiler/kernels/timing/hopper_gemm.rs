@@ -1,0 +1,1 @@
+../../../../kernels/examples/kernels/hopper_gemm.rs

@@ -1,4 +1,4 @@
-//! What `differentiate` refuses, and what it knows at build time. `tests/tests/derivatives.rs` checks
+//! What `differentiate` refuses, and what it knows at build time. `tests/compiler/tests/derivatives.rs` checks
 //! its numbers.
 
 use tlx::*;

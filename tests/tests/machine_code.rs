@@ -16,3 +16,8 @@ fn no_kernel_spills_in_a_loop_and_ptxas_makes_no_remark() {
         assert!(faults.is_empty(), "{}", faults.join("\n"));
     }
 }
+
+#[test]
+fn ptxas_makes_no_remark_on_the_switches() {
+    tlx_build_harness::assert_no_remarks(tlx_tests::kernels::ARTIFACTS);
+}

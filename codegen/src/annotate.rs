@@ -21,6 +21,7 @@ use std::fmt::Write;
 
 use tlx_ir::{BarriersId, Kernel, Location, Op, SiteId};
 
+use crate::comments::{printable, word};
 use crate::lower::{Conflict, Marks};
 use crate::plan::{Home, Plan};
 
@@ -167,15 +168,6 @@ impl Files {
         let number = self.0.iter().take_while(|&&known| known != file).count() + 1;
         format!("{number}{between}{line}{between}{column}")
     }
-}
-
-/// ptxas refuses other characters, even in a comment.
-fn printable(text: &str) -> String {
-    text.replace(|c: char| !c.is_ascii() || c.is_ascii_control(), "?")
-}
-
-pub(crate) fn word(name: &str) -> String {
-    printable(&name.replace(char::is_whitespace, "_"))
 }
 
 fn header(kernel: &Kernel, plan: &Plan) -> String {

@@ -1,25 +1,17 @@
 //! The whole way from a traced kernel to PTX.
 
 use tlx_abi::{Arch, Bundle, LaunchShape, Param, ParamKind};
-use tlx_ir::{Dtype, Error, Kernel, Op, Type};
+use tlx_ir::{Error, Kernel, Op, Type};
 
 use crate::annotate::{annotate, annotate_llvm};
+use crate::dtype::abi_dtype;
 use crate::layout::WARP;
 use crate::llvm::{Machine, loader};
-use crate::lower::{Emitted, log_entries, lower_kernel};
-use crate::passes::Program;
+use crate::lower::{Emitted, Mode, log_entries, lower_kernel};
 use crate::plan::{DescriptorPlan, Plan, check_registers};
+use crate::program::Program;
 use crate::unfuse::unfuse_extrema;
-use crate::{passes, target};
-
-/// What a build adds to the kernel's own code.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Mode {
-    /// It traps on endless waits.
-    pub debug: bool,
-    /// It records its waits.
-    pub instrumented: bool,
-}
+use crate::{backends, passes};
 
 pub(crate) struct Lowered {
     /// Without a cubin.
@@ -34,7 +26,7 @@ pub(crate) struct Lowered {
 
 /// Runs the passes and shares out the CTA's resources, which needs no LLVM.
 pub(crate) fn fit(kernel: &Kernel, arch: Arch, debug: bool) -> Result<(Program, Plan), Error> {
-    let target = target::for_arch(arch)?;
+    let target = backends::for_arch(arch)?;
     let program = passes::run(kernel, target)?;
     let plan = Plan::new(&program.kernel, arch, debug)?;
     check_registers(&program, &plan.warps, target)?;
@@ -44,7 +36,7 @@ pub(crate) fn fit(kernel: &Kernel, arch: Arch, debug: bool) -> Result<(Program, 
 /// Compiles `kernel` to an entry point called `name`.
 pub(crate) fn lower(kernel: &Kernel, name: &str, arch: Arch, mode: Mode) -> Result<Lowered, Error> {
     let (program, plan) = fit(kernel, arch, mode.debug)?;
-    let (kernel, target) = (&program.kernel, target::for_arch(arch)?);
+    let (kernel, target) = (&program.kernel, backends::for_arch(arch)?);
     let mut params = params(kernel, &plan.descriptors)?;
     let log = log_entries(kernel);
 
@@ -103,8 +95,4 @@ fn params(kernel: &Kernel, descriptors: &DescriptorPlan) -> Result<Vec<Param>, E
         Ok(declared)
     };
     kernel.params.iter().map(declare).collect()
-}
-
-pub(crate) fn abi_dtype(dtype: Dtype) -> tlx_abi::Dtype {
-    dtype.to_string().parse().expect("the IR and the bundle name their types alike")
 }

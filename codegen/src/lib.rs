@@ -6,13 +6,17 @@
 #![warn(missing_docs)]
 
 mod annotate;
+mod backends;
 mod build;
+mod comments;
 mod compile;
+mod dtype;
 mod layout;
 mod llvm;
 mod lower;
 mod passes;
 mod plan;
+mod program;
 mod target;
 mod unfuse;
 

@@ -11,8 +11,9 @@ use super::inline::blame_inline_ptx;
 use super::ptxas::Ptxas;
 use super::tools::Tool;
 use super::{Report, artifacts, report};
-use crate::compile::{Lowered, Mode, lower};
+use crate::compile::{Lowered, lower};
 use crate::llvm::loader;
+use crate::lower::Mode;
 
 const MOST_CACHE_BYTES: u64 = 1 << 30;
 

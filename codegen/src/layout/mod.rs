@@ -11,10 +11,12 @@
 //! | 0..8  | rows    | 1      | rows 0, 0, 0, 0, 1, 1, ..        |
 
 mod registers;
+mod runs;
 mod shared;
 mod tensor;
 
 pub(crate) use registers::{Cell, Distribution, RegisterLayout};
+pub(crate) use runs::{matching_runs, only_run};
 pub(crate) use shared::SharedLayout;
 pub(crate) use tensor::{TensorForm, TensorLayout};
 pub(crate) use tlx_ir::Digit;

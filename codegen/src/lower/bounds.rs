@@ -5,7 +5,7 @@
 use tlx_ir::{CopyOp, DescriptorSlot, Op, Part, Value, View};
 
 use super::Lowering;
-use crate::annotate::word;
+use crate::comments::word;
 use crate::llvm::{Arithmetic, V};
 
 impl<'c> Lowering<'_, 'c> {

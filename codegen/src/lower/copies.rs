@@ -3,9 +3,8 @@
 use tlx_ir::{Access, Barrier, CopyOp, Dtype, Eviction, Value, View};
 
 use super::{Lowering, Registers};
-use crate::layout::SharedLayout;
+use crate::layout::{SharedLayout, matching_runs, only_run};
 use crate::llvm::V;
-use crate::plan::{matching_runs, only_run};
 
 impl<'c> Lowering<'_, 'c> {
     pub(super) fn copy(&self, copy: &CopyOp, results: &[Value]) -> Vec<Registers<'c>> {

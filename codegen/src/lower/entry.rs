@@ -10,13 +10,20 @@ use tlx_ir::{Dtype, Op, Type};
 use super::debts::{Debts, Ledger, uses_tensor_memory};
 use super::log::{Log, log_entries};
 use super::timeline::Recorder;
-use super::{Lowering, Marks, Place};
-use crate::compile::Mode;
+use super::{Backend, Lowering, Marks, Place};
 use crate::layout::WARP;
 use crate::llvm::{Arithmetic, Emitter, Machine, Memory};
-use crate::passes::Program;
 use crate::plan::{Crew, Plan};
-use crate::target::Target;
+use crate::program::Program;
+
+/// What a build adds to the kernel's own code.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Mode {
+    /// It traps on endless waits.
+    pub debug: bool,
+    /// It records its waits.
+    pub instrumented: bool,
+}
 
 pub(crate) struct Emitted<'c> {
     pub module: Module<'c>,
@@ -32,7 +39,7 @@ pub(crate) fn lower_kernel<'c>(
     name: &str,
     program: &Program,
     plan: &Plan,
-    target: &dyn Target,
+    target: &dyn Backend,
     Mode { debug, instrumented }: Mode,
 ) -> Emitted<'c> {
     let kernel = &program.kernel;

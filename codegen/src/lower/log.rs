@@ -7,7 +7,7 @@ use tlx_abi::log::{self, Entry, Kind};
 use tlx_ir::{Dtype, Fence, Inst, Kernel, Op, Value};
 
 use super::Lowering;
-use crate::compile::abi_dtype;
+use crate::dtype::abi_dtype;
 use crate::llvm::{Arithmetic, V};
 
 /// Where a kernel reports, and what.

@@ -1,6 +1,7 @@
 //! Lowers tile IR to the LLVM IR of one thread. A value becomes that thread's registers.
 
 mod arithmetic;
+mod backend;
 mod barriers;
 mod bounds;
 mod ceilings;
@@ -24,7 +25,8 @@ mod tma;
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-pub(crate) use entry::{Emitted, lower_kernel};
+pub(crate) use backend::{Backend, FencedRegisters};
+pub(crate) use entry::{Emitted, Mode, lower_kernel};
 pub(crate) use inline::{INLINE_END, INLINE_START};
 pub(crate) use log::log_entries;
 pub(crate) use marks::{Conflict, Marks};
@@ -35,9 +37,8 @@ use self::debts::{Debts, Ledger, uses_tensor_memory};
 use crate::layout::SharedLayout;
 use crate::layout::WARP;
 use crate::llvm::{Arithmetic, Emitter, V};
-use crate::passes::Program;
 use crate::plan::Plan;
-use crate::target::{FencedRegisters, Target};
+use crate::program::Program;
 
 /// One value in one thread: a scalar, or the registers of a tile in their layout's order.
 pub(crate) type Registers<'c> = Vec<V<'c>>;
@@ -47,7 +48,7 @@ pub(crate) struct Lowering<'a, 'c> {
     pub program: &'a Program,
     pub kernel: &'a Kernel,
     pub plan: &'a Plan,
-    target: &'a dyn Target,
+    target: &'a dyn Backend,
     values: HashMap<Value, Registers<'c>>,
     /// For a dot in flight, the other registers that the tensor cores are reading.
     pub held: HashMap<Value, Registers<'c>>,

@@ -2,8 +2,7 @@
 
 use tlx_ir::{CopyOp, Error, Kernel, Op, Shape, Value, ensure};
 
-use crate::layout::{Digit, Distribution};
-use crate::plan::{matching_runs, only_run};
+use crate::layout::{Digit, Distribution, matching_runs, only_run};
 use crate::target::{Feature, Target};
 
 pub(super) fn check(kernel: &Kernel, target: &dyn Target, op: &Op) -> Result<(), Error> {

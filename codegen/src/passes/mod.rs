@@ -15,19 +15,10 @@ mod synchronise;
 use std::collections::HashMap;
 use std::mem;
 
-use tlx_ir::{Block, Error, Inst, Kernel, Op, SiteId, Value};
+use tlx_ir::{Block, Error, Inst, Kernel, Op, SiteId};
 
-use crate::layout::{Distribution, RegisterLayout};
+use crate::program::Program;
 use crate::target::{Feature, Target, check_conversion};
-
-/// A kernel on its way through the passes, with what they have decided.
-pub(crate) struct Program {
-    pub kernel: Kernel,
-    /// Of each tile. Afterwards, every operation finds its operands in the threads that need them.
-    pub distributions: HashMap<Value, Distribution>,
-    /// Costs that the source does not show, for the kernel's report.
-    pub notes: Vec<String>,
-}
 
 pub(crate) fn run(kernel: &Kernel, target: &dyn Target) -> Result<Program, Error> {
     tlx_ir::verify(kernel)?;
@@ -73,10 +64,6 @@ pub(crate) fn run(kernel: &Kernel, target: &dyn Target) -> Result<Program, Error
 }
 
 impl Program {
-    pub fn layout(&self, tile: Value) -> RegisterLayout {
-        self.distributions[&tile].of(self.kernel.types[tile].shape().expect("a tile has a shape"))
-    }
-
     /// Lets `rewrite` change the body of each task, given by its index, and the kernel's tables.
     fn rewrite_tasks(&mut self, mut rewrite: impl FnMut(&mut Self, usize, &mut Block)) {
         for task in 0..self.kernel.tasks().len() {

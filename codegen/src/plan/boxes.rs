@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tlx_abi::{Swizzle, TileBox};
 use tlx_ir::{CopyOp, Error, Kernel, Op, Shape, SiteId, Value, View, ensure};
 
-use crate::compile::abi_dtype;
+use crate::dtype::abi_dtype;
 use crate::layout::{Digit, Layout, SharedLayout};
 
 const LONGEST_EDGE: usize = 256;

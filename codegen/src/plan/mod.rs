@@ -6,7 +6,6 @@ mod boxes;
 mod handovers;
 mod memory;
 mod registers;
-mod runs;
 mod warps;
 
 pub(crate) use barriers::{Arrivers, BarrierPlan, Home};
@@ -14,7 +13,6 @@ pub(crate) use boxes::{Boxes, DescriptorPlan};
 pub(crate) use handovers::Handover;
 pub(crate) use memory::MemoryPlan;
 pub(crate) use registers::check_registers;
-pub(crate) use runs::{matching_runs, only_run};
 use tlx_abi::Arch;
 use tlx_ir::{Error, Kernel};
 pub(crate) use warps::{Crew, WarpPlan};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tlx_ir::{Error, Inst, Op, Task, ensure};
 
 use super::{Boxes, WarpPlan, over_budget};
-use crate::passes::Program;
+use crate::program::Program;
 use crate::target::{Footprint, Target};
 
 const MOST_INSTRUCTIONS: usize = 100_000;

@@ -7,11 +7,11 @@ use dot::Dot;
 use tlx_ir::{Barrier, Dtype, Error, Inst, Kernel, Op, Space, View, ensure};
 
 use super::matrix::swizzle_bits;
-use super::{Feature, Footprint, Target};
 use crate::layout::Distribution;
 use crate::llvm::{Arithmetic, Memory, V};
-use crate::lower::{Lowering, Registers};
-use crate::passes::Program;
+use crate::lower::{Backend, Lowering, Registers};
+use crate::program::Program;
+use crate::target::{Feature, Footprint, Target};
 
 pub(super) struct Blackwell {
     /// Whether the code must run on every card of the family.
@@ -53,6 +53,12 @@ impl Target for Blackwell {
             .then(|| tensor_memory::footprint(program, view, tile))
     }
 
+    fn has(&self, feature: Feature) -> bool {
+        feature != Feature::StochasticRounding || !self.whole_family
+    }
+}
+
+impl Backend for Blackwell {
     fn lower<'c>(&self, cx: &mut Lowering<'_, 'c>, inst: &Inst) -> Option<Vec<Registers<'c>>> {
         match inst.op {
             Op::LocalLoad(view) if in_tensor_memory(cx.kernel, view) => {
@@ -69,10 +75,6 @@ impl Target for Blackwell {
             _ => return None,
         }
         Some(vec![])
-    }
-
-    fn has(&self, feature: Feature) -> bool {
-        feature != Feature::StochasticRounding || !self.whole_family
     }
 
     fn open(&self, cx: &Lowering<'_, '_>) {

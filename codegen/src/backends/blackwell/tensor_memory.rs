@@ -3,12 +3,12 @@
 use tlx_ir::{Dtype, Error, Kernel, Shape, Value, View, ensure};
 
 use super::{cta_group, descriptor_mode};
+use crate::backends::matrix::{Operand, step};
 use crate::layout::{Digit, Distribution, SharedLayout, TensorForm, TensorLayout, WARP};
 use crate::llvm::{Arithmetic, Memory, Ty, V, loader};
 use crate::lower::{Lowering, Registers};
-use crate::passes::Program;
+use crate::program::Program;
 use crate::target::Footprint;
-use crate::target::matrix::{Operand, step};
 
 /// The most columns that one load or store moves. Wider ones tie up more registers at once.
 const WIDEST_ACCESS: usize = 32;

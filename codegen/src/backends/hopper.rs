@@ -7,11 +7,11 @@ use tlx_ir::{
 };
 
 use super::matrix::{Operand, step, swizzle_bits};
-use super::{Feature, Footprint, Target};
 use crate::layout::{Cell, Digit, Distribution, WARP};
 use crate::llvm::{Arithmetic, V};
-use crate::lower::{Lowering, Registers};
-use crate::passes::Program;
+use crate::lower::{Backend, FencedRegisters, Lowering, Registers};
+use crate::program::Program;
+use crate::target::{Feature, Footprint, Target};
 
 const WARPGROUP: usize = 4;
 const ROWS_PER_WARP: usize = 16;
@@ -84,6 +84,12 @@ impl Target for Hopper {
         })
     }
 
+    fn has(&self, _: Feature) -> bool {
+        false
+    }
+}
+
+impl Backend for Hopper {
     fn lower<'c>(&self, cx: &mut Lowering<'_, 'c>, inst: &Inst) -> Option<Vec<Registers<'c>>> {
         match inst.op {
             Op::Dot { a, b, acc, use_acc } => {
@@ -94,10 +100,6 @@ impl Target for Hopper {
             Op::DotWait { pending, ref values } => Some(wait(cx, pending, values)),
             _ => None,
         }
-    }
-
-    fn has(&self, _: Feature) -> bool {
-        false
     }
 
     /// ptxas would add this wait itself, with a remark that reads as if the loop had it.
@@ -112,13 +114,6 @@ impl Target for Hopper {
 enum Left<'a, 'c> {
     Fragment(&'a [V<'c>]),
     Descriptor { descriptor: V<'c>, transposed: bool },
-}
-
-/// The registers that a dot takes, which nothing may touch from its fence until it lands.
-pub(crate) struct FencedRegisters<'c> {
-    /// `None` if they start as zeros.
-    sums: Option<Registers<'c>>,
-    fragments: Registers<'c>,
 }
 
 /// The registers of a dot, once a fence stands before it. One fence serves a run of dots.

@@ -4,9 +4,9 @@ use tlx_ir::{Dtype, Error, Kernel, Value, View, ensure};
 
 use super::tensor_memory::{address, layout};
 use super::{cta_group, descriptor_mode, in_tensor_memory};
+use crate::backends::matrix::{Operand, check_depth, step};
 use crate::layout::{TensorForm, TensorLayout};
 use crate::lower::Lowering;
-use crate::target::matrix::{Operand, check_depth, step};
 
 const MAX_N: usize = 256;
 

@@ -2,7 +2,7 @@
 
 use tlx_ir::{Error, Kernel, View, ensure};
 
-use crate::layout::{Digit, Layout, SharedLayout};
+use super::{Digit, Layout, SharedLayout};
 
 const ALIGNMENT: usize = 16;
 

@@ -1,0 +1,19 @@
+//! What differs between architectures. Nothing outside this module tests which one it is.
+
+mod blackwell;
+mod hopper;
+mod matrix;
+
+use tlx_abi::Arch;
+use tlx_ir::Error;
+
+use crate::lower::Backend;
+
+pub(crate) fn for_arch(arch: Arch) -> Result<&'static dyn Backend, Error> {
+    match arch {
+        Arch::Sm90a => Ok(&hopper::Hopper),
+        Arch::Sm100a | Arch::Sm103a => Ok(&blackwell::Blackwell { whole_family: false }),
+        Arch::Sm100f => Ok(&blackwell::Blackwell { whole_family: true }),
+        _ => Err(Error::new(format!("this compiler cannot build for {arch}"))),
+    }
+}

@@ -81,6 +81,19 @@ fn each_crate_keeps_to_its_row() {
     assert!(reach("kernels").contains(DRIVER) && reach("codegen/cli").contains(LLVM));
 }
 
+/// They would wait for every attention kernel to compile.
+#[test]
+fn the_compilers_tests_reach_no_attention() {
+    let rules = ["tlx-attention", "tlx-check", "tlx-examples", "tlx-kernels", "tlx-tests"];
+    for folder in ["tests/compiler", "tests/compiler/cases", "tests/harness", "tests/harness/build"]
+    {
+        assert_keeps_to(&rules, folder, reach(folder));
+        for kind in ["build-dependencies", "dev-dependencies"] {
+            assert_keeps_to(&rules, folder, dependencies(folder, kind));
+        }
+    }
+}
+
 #[test]
 fn each_published_crate_has_a_row() {
     let workspace = manifest(".");

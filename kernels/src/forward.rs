@@ -6,7 +6,7 @@ use crate::Attention;
 use crate::built::Build;
 use crate::guard::Results;
 use crate::problem::{Problem, heads_first, stand_in};
-use crate::restoration::Restoration;
+use crate::restoration::{Restoration, check_centres};
 use crate::schedule::{Schedule, Work};
 use crate::scratch::Parts;
 use crate::sparse::Lists;
@@ -57,6 +57,7 @@ struct Pass<'a> {
 impl<'a> Pass<'a> {
     fn new(device: &'a Device, problem: &'a Problem<'a>) -> Result<Self> {
         let (kernel, plan) = (problem.forward_kernel(device)?, problem.options().plan);
+        check_centres(problem, &kernel)?;
         plan.map_or(Ok(()), |plan| plan.check(device, problem, kernel.tile_rows))?;
         let work = Work { side: problem.out, is_backward: false, plan, takes_turns: false };
         let (schedule, lists) =

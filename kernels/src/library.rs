@@ -96,14 +96,22 @@ impl Wanted<'_> {
         let kind = self.is_sparse.then_some("sparse").into_iter().chain(self.scaling.name());
         let kind = Vec::from_iter(kind.chain([role.name()])).join(" ");
         let (owner, advice) = match self.variant.filter(|_| name == "variant") {
-            Some(variant) if self.is_sparse => {
-                (format!("`{variant}`"), "; `sparse_kernels` builds those")
-            }
-            Some(variant) => (format!("`{variant}`"), ""),
+            Some(variant) => (format!("`{variant}`"), self.builder(role)),
             None if cfg!(feature = "all") => ("this build".into(), ""),
             None => ("this build".into(), "; enable more features of `tlx-kernels`"),
         };
         let lack = format!("{owner} has no {kind} kernel on {arch}");
         refuse(name, format!("{lack} for {dtype} with a head dim of {head_dim}{advice}"))
+    }
+
+    /// Names the function that builds a variant's kernel for `role`, unless that is the usual one.
+    fn builder(self, role: Role) -> &'static str {
+        match (self.scaling, self.is_sparse) {
+            (Scaling::None, false) => "",
+            (Scaling::None, true) => "; `sparse_kernels` builds those",
+            _ if role.is_backward() => "; in FP8 and MXFP8 a variant has only a forward pass",
+            (_, false) => "; `fp8_kernels` builds those",
+            (_, true) => "; `sparse_fp8_kernels` builds those",
+        }
     }
 }

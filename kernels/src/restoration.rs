@@ -57,6 +57,23 @@ pub(crate) fn check_notes([q, k, v]: [Kind; 3], shared_q: bool) -> Result<()> {
     }
 }
 
+/// Refuses centres that cannot be put back after `pass`. The keys' moves all scores of a query alike,
+/// which only a softmax of those scores alone ignores. The values' needs weights that add up to 1.
+pub(crate) fn check_centres(problem: &Problem, pass: &Build) -> Result<()> {
+    let Some(scales) = problem.options().scales else { return Ok(()) };
+    let ([_, k, v], has_sink) = (scales.notes(problem), pass.exports("has_sink"));
+    let advice = "quantise it with `Quantiser::new` in Rust, or with `centre=False` in Python";
+    let owner = problem.options().scores.option().unwrap_or("variant");
+    if k.kind.is_centred() && (has_sink || pass.exports("changes_scores")) {
+        let reason = format!("`k` is centred, but `{owner}` needs the true scores; {advice}");
+        Err(refuse("k_scales", reason))
+    } else if v.kind.is_centred() && has_sink {
+        Err(refuse("v_scales", format!("`v` is centred, but the variant has a sink; {advice}")))
+    } else {
+        Ok(())
+    }
+}
+
 /// The kernel that follows a pass whose inputs are centred or rotated.
 pub(crate) struct Restoration<'a> {
     device: &'a Device,

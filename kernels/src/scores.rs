@@ -34,9 +34,9 @@ impl<'a> Scores<'a> {
         self.slopes.filter(|it| !it.is_empty())
     }
 
-    /// The name of the first option in use.
+    /// The name of the last option in use, which is the one that the fewest kernels take.
     pub fn option(&self) -> Option<&'static str> {
-        self.options().next().map(|(option, _)| option)
+        self.options().last().map(|(option, _)| option)
     }
 
     pub fn check(&self, batch: usize, heads: usize, scale: f32) -> Result<()> {

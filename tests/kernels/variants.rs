@@ -9,7 +9,8 @@ use tlx::*;
 use tlx_abi::Arch;
 use tlx_attention::variants::*;
 use tlx_attention::{
-    Area, At, Learned, Member, Pass, Strip, Variant, Visit, kernels, sparse_kernels,
+    Area, At, Fp8Format, Learned, Member, Pass, Strip, Variant, Visit, fp8_kernels, kernels,
+    sparse_fp8_kernels, sparse_kernels,
 };
 
 /// Sigmoid attention with a mask, and a learned scalar, vector and gathered table.
@@ -146,6 +147,18 @@ pub fn built_in(head_dim: usize) -> Vec<Member> {
 pub fn on_blocks() -> Vec<Member> {
     [sparse_kernels::<bf16, Documents>("documents", 64), sparse_kernels::<f16, Sinks>("sinks", 64)]
         .concat()
+}
+
+/// A change of scores, a sink, a list and a table, on FP8 inputs.
+pub fn in_fp8() -> Vec<Member> {
+    [
+        fp8_kernels::<Lowered>("lowered", Fp8Format::E4m3, 64),
+        fp8_kernels::<Sinks>("sinks", Fp8Format::E4m3, 64),
+        fp8_kernels::<FirstAndRecent>("first_and_recent", Fp8Format::E4m3, 64),
+        fp8_kernels::<Bias>("bias", Fp8Format::Mxfp8, 128),
+        sparse_fp8_kernels::<Sinks>("sinks", Fp8Format::E4m3, 64),
+    ]
+    .concat()
 }
 
 pub fn faulty() -> impl Iterator<Item = Member> {

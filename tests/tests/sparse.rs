@@ -292,7 +292,9 @@ fn refusals() -> Result<()> {
         |it: Attention, blocks| refused(it.blocks(blocks).forward_scratch_bytes(&device).map(drop));
     let (plain, mask) = (attention(64), bytes.view(&[1, 2, 2, 2])?);
     assert_eq!(attend(attention(256), Blocks::mask(mask)), "q");
-    assert_eq!(attend(plain.soft_cap(1.0), Blocks::mask(mask)), "soft_cap");
+    plain.soft_cap(1.0).blocks(Blocks::mask(mask)).forward_scratch_bytes(&device)?;
+    let slopes = Buffer::<f32>::zeros(&device, 2)?;
+    assert_eq!(attend(plain.soft_cap(1.0).alibi(slopes.flat()), Blocks::mask(mask)), "slopes");
     assert_eq!(attend(plain, Blocks::mask(mask).size(64, 128)), "block_size");
     for blocks in [
         Blocks::mask(mask).size(256, 128),

@@ -31,7 +31,7 @@ pub fn dense(variant: Option<&str>, dtype: Dtype, head_dim: usize) -> Vec<Entry>
     if head_dim == 128 {
         add(BackwardPair, blackwell);
     }
-    if head_dim <= 128 && variant.is_none() {
+    if head_dim <= 128 {
         add(BackwardShort, &[Sm90a]);
         add(Blank, &[Sm90a]);
     }
@@ -49,6 +49,17 @@ pub fn sparse(variant: Option<&str>, dtype: Dtype, head_dim: usize) -> Vec<Entry
     [built(&forward, &GENERATIONS), vec![(backward, Sm90a), (wide, Sm100f)]].concat()
 }
 
+/// The forward pass of a `variant` on scaled FP8 inputs, over all blocks or over chosen ones.
+pub fn fp8(
+    variant: Option<&str>,
+    (scaling, dtype): (Scaling, Dtype),
+    head_dim: usize,
+    is_sparse: bool,
+) -> Vec<Entry> {
+    let key = KernelKey { scaling, is_sparse, ..forward(variant, dtype, head_dim) };
+    built(&key, if scaling == Scaling::Mxfp8 { &[Sm100f] } else { &GENERATIONS })
+}
+
 /// Every kernel of the wheel. The features of `tlx-kernels` choose among them.
 pub fn shipped() -> Vec<Entry> {
     let mut all = Vec::new();
@@ -58,6 +69,7 @@ pub fn shipped() -> Vec<Entry> {
     for dtype in HALVES {
         all.extend(HEAD_DIMS.into_iter().flat_map(|head_dim| dense(None, dtype, head_dim)));
         all.extend([block(dtype), plain_sparse(dtype), mixture(dtype)].concat());
+        all.extend(sparse(Some(SOFT_CAP), dtype, 128));
     }
     for role in [Select, Mark] {
         all.extend(built(&KernelKey { is_sparse: true, ..KernelKey::new(role) }, &GENERATIONS));
@@ -70,6 +82,9 @@ pub fn shipped() -> Vec<Entry> {
         );
     }
     all.extend(low_precision());
+    for (variant, is_sparse) in [(Some(SOFT_CAP), false), (None, true), (Some(SOFT_CAP), true)] {
+        all.extend(fp8(variant, (Scaling::Fp8, E4m3), 128, is_sparse));
+    }
     all
 }
 

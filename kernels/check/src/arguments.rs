@@ -6,7 +6,7 @@ use tlx_runtime::{Arg, Buffer, Device, Dtype, Element, Result, Tensor, bf16, f16
 
 use crate::Fenced;
 
-pub(crate) struct Arguments<'a> {
+pub struct Arguments<'a> {
     given: Vec<(&'a Argument, Value)>,
     /// For each learned table.
     pub gradients: Vec<(&'a str, Fenced<f32>)>,

@@ -5,6 +5,8 @@ mod half;
 mod run;
 
 #[doc(hidden)]
+pub use arguments::Arguments;
+#[doc(hidden)]
 pub use half::Half;
 #[doc(hidden)]
 pub use run::{Results, Run, Trusted};
@@ -18,9 +20,9 @@ pub use tlx_runtime::{Fenced, Float};
 /// Runs both passes of `variant` on simulated Hopper and Blackwell, and compares the output, the LSE
 /// and all gradients with those of `model` in float64.
 ///
-/// Each type and head dim that the variant was built for gets two problems, with 2 query heads to a
-/// key head. One is a causal, dense sequence of 70 queries and 150 keys. The other is jagged, with
-/// sequences of 270 and 30 queries, and of 270 and 20 keys.
+/// Each type and head dim that the variant was built for gets three problems, with 2 query heads to a
+/// key head. Two are causal, dense sequences of 70 queries, with 150 keys and with the 90 that count as
+/// few. The third is jagged, with sequences of 270 and 30 queries, and of 270 and 20 keys.
 ///
 /// # Panics
 ///
@@ -45,9 +47,8 @@ pub fn check_on(devices: &[Device], variant: &Variant, model: Model) {
             |batch, q_len, k_len| Sizes { batch, heads: 2, kv_heads: 1, q_len, k_len, head_dim };
         let (q_offsets, k_offsets) = (Some(vec![0, 270, 300]), Some(vec![0, 270, 290]));
         let jagged = Layout { q_offsets, k_offsets, ..Layout::default() };
-        for (layout, sizes) in
-            [(Layout::default(), sizes(1, 70, 150)), (jagged, sizes(2, 302, 290))]
-        {
+        let dense = |k_len| (Layout::default(), sizes(1, 70, k_len));
+        for (layout, sizes) in [dense(150), dense(90), (jagged, sizes(2, 302, 290))] {
             let is_jagged = layout.q_offsets.is_some();
             let problem = Problem::random_in(layout, sizes, precision).with_dout().with_dlse();
             let problem = Problem { causal: !is_jagged, model: Some(model.clone()), ..problem };

@@ -72,9 +72,14 @@ impl<V: Variant> Mask<V> {
     /// From the products `q·k` of `block` to its scores, with `-inf` where they are hidden. Without a
     /// softmax they are its weights, with 0.
     pub fn apply(self, products: Tile<f32>, block: I32) -> Tile<f32> {
+        self.apply_in_units(self.in_units(products), block)
+    }
+
+    /// [`Mask::apply`], for products that are [in units](Mask::in_units) already.
+    pub fn apply_in_units(self, scores: Tile<f32>, block: I32) -> Tile<f32> {
         let hidden = if self.rules.features.is_pointwise { 0.0 } else { f32::NEG_INFINITY };
-        let scores = self.transform(self.in_units(products), block);
-        self.hide(scores, block, products.shape()[1], |all, visible| select(visible, all, hidden))
+        let scores = self.transform(scores, block);
+        self.hide(scores, block, scores.shape()[1], |all, visible| select(visible, all, hidden))
     }
 
     /// The scores that the variant takes.

@@ -1,7 +1,8 @@
 //! Variants that would give wrong results or gradients, and so do not build.
 
 use tlx::*;
-use tlx_attention::{At, Learned, Table, Variant, kernels};
+use tlx_attention::variants::{Dropout, Silu};
+use tlx_attention::{At, Fp8Format, Learned, Table, Variant, fp8_kernels, kernels};
 
 /// The refusal of both passes, on both targets.
 fn refusal<V: Variant>() -> String {
@@ -99,6 +100,29 @@ impl Variant for Thresholded {
 #[test]
 fn the_factor_of_dropout_does_not_depend_on_the_weight() {
     assert_shows(&refusal::<Thresholded>(), &["a factor that does not depend on it"]);
+}
+
+#[test]
+fn fp8_takes_only_the_weights_of_a_softmax() {
+    let dropout = fp8_kernels::<Dropout>("own", Fp8Format::E4m3, 64);
+    let activation = fp8_kernels::<Silu>("own", Fp8Format::Mxfp8, 128);
+    assert_eq!((dropout.len(), activation.len()), (2, 1));
+    for (_, _, kernel) in dropout.into_iter().chain(activation) {
+        let text = kernel.expect_err("it is refused").to_string();
+        assert_shows(&text, &["FP8 takes no `activation` or `dropout`"]);
+    }
+}
+
+// The short backward pass has a parameter of this name.
+variant!(Clashing { parked: F32 });
+
+impl Variant for Clashing {}
+
+#[test]
+fn a_variant_that_the_short_backward_pass_refuses_builds_without_it() {
+    for (name, _, kernel) in kernels::<bf16, Clashing>("own", 64) {
+        assert!(kernel.is_ok() && !name.contains("short"), "{name}");
+    }
 }
 
 variant!(LowRank { rows: Table<f32, 2>, columns: Table<f32, 2> });

@@ -1,7 +1,7 @@
 //! The shipped kernels of ALiBi, the soft cap and dropout, and what the host refuses.
 
-use tlx_check::{Model, Run};
-use tlx_kernels::{Attention, Gradients, KERNELS, Variant};
+use tlx_check::{At, Model, Run};
+use tlx_kernels::{Attention, Blocks, Gradients, KERNELS, Variant};
 use tlx_reference::Precision::{self, Bf16, F16};
 use tlx_reference::{Attention as Problem, Layout};
 use tlx_runtime::{Arch, Arg, Buffer, Error, Tensor, bf16};
@@ -9,7 +9,7 @@ use tlx_tests::{Target, on_each_target};
 
 use crate::{models, problem, variant};
 
-on_each_target!(mixtures, an_empty_batch_has_no_slopes_to_read);
+on_each_target!(mixtures, a_soft_cap_on_blocks, an_empty_batch_has_no_slopes_to_read);
 on_each_target!(sm_90a: fast_kernels);
 
 fn check(target: Target, name: &str, (precision, head_dim): (Precision, usize), model: Model) {
@@ -30,6 +30,20 @@ fn mixtures(target: Target) {
 fn fast_kernels(target: Target) {
     check(target, "alibi", (Bf16, 128), models::alibi());
     check(target, "softcap", (Bf16, 128), models::soft_cap());
+}
+
+fn a_soft_cap_on_blocks(target: Target) {
+    const CHOSEN: [u8; 4] = [0, 1, 1, 1];
+    let is_chosen = |at: &At| CHOSEN[(at.query / 128 * 2 + at.key / 128) as usize] == 1;
+    // SAFETY: it reaches no memory.
+    let (device, variant) = (target.device(), unsafe { Variant::new("softcap", KERNELS) }.unwrap());
+    let bytes = Buffer::from_slice(&device, &CHOSEN).unwrap();
+    let blocks = Some(Blocks::mask(bytes.view(&[1, 1, 2, 2]).unwrap()));
+    for (precision, head_dim) in [(Bf16, 128), (F16, 64)] {
+        let model = models::soft_cap_on(is_chosen);
+        let problem = problem(Layout::default(), precision, [150, 150, head_dim], model);
+        Run { variant: Some(&variant), blocks, ..Run::default() }.check(&device, &problem);
+    }
 }
 
 fn an_empty_batch_has_no_slopes_to_read(target: Target) {

@@ -3,6 +3,7 @@
 mod built_in;
 #[cfg(feature = "every-variant")]
 mod every;
+mod fp8;
 mod models;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -62,6 +63,7 @@ match_their_models!(
 );
 on_each_target!(
     skipped_blocks_keep_dq_deterministic,
+    short_sequences_of_two_tiles,
     sinks_serve_rows_without_keys,
     variants_combine_with_blocks,
     scores_that_are_lowered_by_much_are_hidden,
@@ -125,6 +127,25 @@ fn skipped_blocks_keep_dq_deterministic(target: Target) {
     let [first, second] =
         [(1, 3), (2, 4)].map(|(seed, sms)| run.results(&target.device_with(seed, sms), &problem));
     assert!(first == second && first == run.check(&target.device(), &problem));
+}
+
+/// On Hopper, the short backward pass takes them.
+fn short_sequences_of_two_tiles(target: Target) {
+    let (device, offsets) = (target.device_with(0, 1), Some(vec![0, 200, 260]));
+    let layout = Layout { q_offsets: offsets.clone(), k_offsets: offsets, ..Layout::default() };
+    for (name, model) in [("bias", models::bias()), ("silu", models::silu())] {
+        let (problem, variant) =
+            (problem(layout.clone(), Precision::Bf16, [260, 260, 64], model), variant(name));
+        let run = Run { variant: Some(&variant), longest_keys: Some(200), ..Run::default() };
+        run.check(&device, &problem);
+    }
+}
+
+#[test]
+fn a_variant_that_skips_no_blocks_has_the_short_backward_pass() {
+    let has = |name: &str| kernels::KERNELS.iter().any(|(its, _)| *its == name);
+    assert!(has("silu_backward_short_bf16_d64") && has("bias_backward_short_bf16_d64"));
+    assert!(!has("prefix_lm_backward_short_bf16_d64"));
 }
 
 fn sinks_serve_rows_without_keys(target: Target) {

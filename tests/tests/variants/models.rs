@@ -19,7 +19,7 @@ fn capped(score: f64, cap: f64) -> f64 {
     if cap > 0.0 { cap * (score / cap).tanh() } else { score }
 }
 
-const TANH_ERROR: f64 = 1.0 / 2048.0;
+pub const TANH_ERROR: f64 = 1.0 / 2048.0;
 const SLOPES: [f64; 4] = [0.25, 0.031_25, 0.007_812_5, 0.125];
 
 pub fn alibi() -> Model {
@@ -27,7 +27,13 @@ pub fn alibi() -> Model {
 }
 
 pub fn soft_cap() -> Model {
-    Model::softmax(|score, _| capped(score, 1.5)).scalar("cap", 1.5).score_error(1.5 * TANH_ERROR)
+    soft_cap_on(|_| true)
+}
+
+pub fn soft_cap_on(is_visible: fn(&At) -> bool) -> Model {
+    let score =
+        move |score, at: &At| if is_visible(at) { capped(score, 1.5) } else { f64::NEG_INFINITY };
+    Model::softmax(score).scalar("cap", 1.5).score_error(1.5 * TANH_ERROR)
 }
 
 /// One head's bias serves the whole batch, and hides some keys in each way that users have.

@@ -6,7 +6,7 @@
 mod blackwell;
 pub(crate) mod group;
 mod hopper;
-mod normaliser;
+pub(crate) mod normaliser;
 
 use tlx::*;
 

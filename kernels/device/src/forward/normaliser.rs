@@ -17,10 +17,7 @@ pub(super) struct Normaliser {
 #[tlx::device]
 impl Normaliser {
     pub fn new<V: Variant>(rules: Rules<V>, rows: usize) -> Self {
-        let softmax = (!rules.features.is_pointwise).then(|| Softmax::new(rows, rules.unit()));
-        Self {
-            softmax: softmax.map(|it| if rules.features.transforms { it.floored() } else { it }),
-        }
+        Self { softmax: (!rules.features.is_pointwise).then(|| new_softmax(rules, rows)) }
     }
 
     pub fn start<V: Variant>(rules: Rules<V>, scores: Tile<f32>) -> (Self, Tile<f32>) {
@@ -53,17 +50,32 @@ impl Normaliser {
 
     /// The factor that normalises each row of `mask`, and its LSE, which is 0 without a softmax.
     pub fn finish<V: Variant>(self, mask: Mask<V>) -> (Tile<f32>, Tile<f32>) {
-        let sink = mask.rules.variant.sink(mask.sequence);
         let Some(softmax) = self.softmax else {
+            let sink = mask.rules.variant.sink(mask.sequence);
             assert!(sink.is_none(), "a sink needs the softmax, which `activation` replaces");
             return (full([mask.rows, 1], 1.0), zeros([mask.rows, 1]));
         };
-        let (factor, lse) = softmax.finish();
-        let Some(sink) = sink else { return (factor, lse) };
-        let sink = select(mask.is_padding, f32::NEG_INFINITY, sink);
-        let max = lse.max(sink).max(f32::MIN);
-        let (share, sunk) = (((lse - max) * LOG2_E).exp2(), ((sink - max) * LOG2_E).exp2());
-        let sum = share + sunk;
-        (select(sum == 0.0, 0.0, factor * share * sum.recip()), sum.log2().mul_add(LN_2, max))
+        with_sink(mask, softmax.finish())
     }
+}
+
+/// The softmax of `rows` queries, on scores in the variant's unit.
+pub(crate) fn new_softmax<V: Variant>(rules: Rules<V>, rows: usize) -> Softmax {
+    let softmax = Softmax::new(rows, rules.unit());
+    if rules.features.transforms { softmax.floored() } else { softmax }
+}
+
+/// Lets the variant's sink, if it has one, into a finished softmax: the LSE becomes
+/// `log(e^lse + e^sink)`, and the normalising factor shrinks by `e^lse / (e^lse + e^sink)`.
+#[tlx::device]
+pub(crate) fn with_sink<V: Variant>(
+    mask: Mask<V>,
+    (factor, lse): (Tile<f32>, Tile<f32>),
+) -> (Tile<f32>, Tile<f32>) {
+    let Some(sink) = mask.rules.variant.sink(mask.sequence) else { return (factor, lse) };
+    let sink = select(mask.is_padding, f32::NEG_INFINITY, sink);
+    let max = lse.max(sink).max(f32::MIN);
+    let (share, sunk) = (((lse - max) * LOG2_E).exp2(), ((sink - max) * LOG2_E).exp2());
+    let sum = share + sunk;
+    (select(sum == 0.0, 0.0, factor * share * sum.recip()), sum.log2().mul_add(LN_2, max))
 }

@@ -15,14 +15,14 @@
 
 use tlx::*;
 
-use super::scales::{BlockScales, KeyScales, NarrowSoftmax, Scales};
+use super::scales::{BlockScales, KeyScales, NarrowSoftmax, Scales, admit};
 use super::watch::Watch;
 use super::{SCALED_ROWS, packed};
 use crate::forward::Tensors;
 use crate::problem::{Side, Span};
 use crate::tiles::{Tiles, Tiling};
 use crate::work::Work;
-use crate::{Pass, Plain, Problem, Schedule};
+use crate::{Pass, Problem, Schedule, Variant};
 
 /// The queries of a half, and the keys of a block.
 const ROWS: usize = SCALED_ROWS;
@@ -36,6 +36,8 @@ const SLICE: usize = 32;
 pub struct BlackwellConfig {
     /// The length of a query, a key and a value: 64, 128 or 256, and 128 for MXFP8.
     pub head_dim: usize,
+    /// Runs of 128 queries in a tile: 2, or 1 above a head dim of 128.
+    pub halves: usize,
     /// Blocks of keys, and blocks of values, in shared memory.
     pub stages: usize,
     /// Of each 16 weights, how many come from a polynomial and not from the special-function unit.
@@ -45,43 +47,48 @@ pub struct BlackwellConfig {
 impl BlackwellConfig {
     /// The default choices.
     pub fn new(head_dim: usize) -> Self {
-        Self { head_dim, stages: if head_dim > 128 { 2 } else { 3 }, polynomial: 4 }
+        let (halves, stages) = if head_dim > 128 { (1, 2) } else { (2, 3) };
+        Self { head_dim, halves, stages, polynomial: 4 }
     }
 
-    fn halves(self) -> usize {
-        if self.head_dim > 128 { 1 } else { 2 }
+    /// The choices for chosen blocks, whose 128 queries are then one tile. A second half would take
+    /// the exponentials of the blocks that only the first has chosen.
+    pub fn sparse(head_dim: usize) -> Self {
+        Self { halves: 1, ..Self::new(head_dim) }
     }
 }
 
 /// FP8 attention forward for Blackwell.
 #[tlx::kernel]
-pub fn blackwell_fp8<T: Fp8 + Factor>(
+pub fn blackwell_fp8<T: Fp8 + Factor, V: Variant>(
     config: &BlackwellConfig,
     tensors: Tensors<T, bf16>,
     scales: Scales,
     problem: Problem,
+    variant: V,
     schedule: Schedule,
 ) where
     Tmem<e4m3>: LeftOperand<T, ()>,
 {
-    run(*config, tensors, scales, problem, schedule);
+    run(*config, tensors, scales, problem, variant, schedule);
 }
 
 /// MXFP8 attention forward for Blackwell. Q and K are scaled along the head dim, and V along the
 /// sequence.
 #[tlx::kernel]
-pub fn blackwell_mxfp8(
+pub fn blackwell_mxfp8<V: Variant>(
     config: &BlackwellConfig,
     tensors: Tensors<e4m3, bf16>,
     q_scales: Desc<e8m0>,
     k_scales: Desc<e8m0>,
     v_scales: Desc<e8m0>,
     problem: Problem,
+    variant: V,
     schedule: Schedule,
 ) {
     assert_eq!(config.head_dim, packed::HEAD_DIM, "MXFP8 has one head dim");
     let format = Microscaled { maps: [q_scales, k_scales, v_scales], ones: packed::buffers(1) };
-    run(*config, tensors, format, problem, schedule);
+    run(*config, tensors, format, problem, variant, schedule);
 }
 
 /// A block of one input.
@@ -181,17 +188,19 @@ impl Format<e4m3> for Microscaled {
 }
 
 #[tlx::device]
-fn run<T: Factor, F: Format<T>>(
+fn run<T: Factor, F: Format<T>, V: Variant>(
     config: BlackwellConfig,
     tensors: Tensors<T, bf16>,
     format: F,
     problem: Problem,
+    variant: V,
     schedule: Schedule,
 ) {
-    let (BlackwellConfig { head_dim, stages, .. }, halves) = (config, config.halves());
+    let BlackwellConfig { head_dim, halves, stages, .. } = config;
     let (pass, rows, readers) = (Pass::Forward, halves * ROWS, halves + 3);
     let tiling = Tiling { pass, rows, block: ROWS, head_dim, readers, launch_control: true };
-    let tiles = Tiles::new(problem, Plain, schedule, tiling).with_sequences();
+    let tiles = Tiles::new(problem, variant, schedule, tiling).with_sequences();
+    admit(tiles.rules.features);
     let sums = tmem_alloc([ROWS, head_dim], halves);
     let pipeline = Pipeline {
         config,
@@ -219,11 +228,11 @@ fn run<T: Factor, F: Format<T>>(
 }
 
 #[derive(Clone, Copy)]
-struct Pipeline<T: Factor, F: Format<T>> {
+struct Pipeline<T: Factor, F: Format<T>, V> {
     config: BlackwellConfig,
     tensors: Tensors<T, bf16>,
     format: F,
-    tiles: Tiles<Plain>,
+    tiles: Tiles<V>,
     queries: Ring<F::Blocks>,
     keys: Ring<F::Blocks>,
     values: Ring<F::Blocks>,
@@ -239,19 +248,20 @@ struct Pipeline<T: Factor, F: Format<T>> {
 }
 
 #[tlx::device]
-impl<T: Factor, F: Format<T>> Pipeline<T, F> {
+impl<T: Factor, F: Format<T>, V: Variant> Pipeline<T, F, V> {
     fn load(self) {
         let (Tensors { q, k, v, .. }, Self { format, tiles, .. }) = (self.tensors, self);
         let [mut queries, mut keys, mut values] =
             [self.queries, self.keys, self.values].map(Ring::producer);
         for work in tiles.each() {
-            for block in (work.lowest..=work.last).rev() {
+            for entry in (work.lowest..=work.last).rev() {
+                let block = tiles.rules.visit(work, entry).block;
                 let (side, span, row) = (tiles.problem.k, work.k, block * ROWS);
                 let of_keys = Source { data: k, input: 1, side, span, row };
                 format.load(keys.acquire(), work, of_keys);
-                if block == work.last {
+                if entry == work.last {
                     let (side, span) = (tiles.problem.q, work.q());
-                    for half in val(0)..self.config.halves() {
+                    for half in val(0)..self.config.halves {
                         let row = work.first + half * ROWS;
                         format.load(
                             queries.acquire(),
@@ -269,15 +279,15 @@ impl<T: Factor, F: Format<T>> Pipeline<T, F> {
         let [mut queries, mut keys] = [self.queries, self.keys].map(Ring::consumer);
         let (mut turns, mut before) = (self.turns.producer(), self.turns.producer());
         // The slot after a turn's own is that of the turn before.
-        (1..self.config.halves()).for_each(|_| _ = before.claim());
+        (1..self.config.halves).for_each(|_| _ = before.claim());
         for work in self.tiles.each() {
-            for block in (work.lowest..=work.last).rev() {
+            for entry in (work.lowest..=work.last).rev() {
                 let (k, mut own_queries) = (keys.wait(), queries.clone());
-                for _ in val(0)..self.config.halves() {
+                for _ in val(0)..self.config.halves {
                     let (q, _) = (own_queries.wait(), before.acquire());
                     F::score(q, k, self.scores[0].use_acc(false));
                     turns.claim().commit();
-                    if block == work.lowest {
+                    if entry == work.lowest {
                         queries.claim().commit();
                     }
                 }
@@ -290,11 +300,11 @@ impl<T: Factor, F: Format<T>> Pipeline<T, F> {
         let (mut values, mut weights) = (self.values.consumer(), self.weights.consumer());
         self.format.prepare();
         for work in self.tiles.each() {
-            for block in work.lowest..=work.last {
+            for entry in work.lowest..=work.last {
                 let v = values.wait();
-                for half in val(0)..self.config.halves() {
+                for half in val(0)..self.config.halves {
                     let p = weights.wait();
-                    self.format.accumulate(*p, v, self.sums[half].use_acc(block > work.lowest));
+                    self.format.accumulate(*p, v, self.sums[half].use_acc(entry > work.lowest));
                     p.commit();
                 }
                 v.commit();
@@ -304,19 +314,21 @@ impl<T: Factor, F: Format<T>> Pipeline<T, F> {
 
     fn attend(self, half: I32) {
         let (Self { config, tiles, .. }, offset) = (self, half * ROWS);
-        let mut turns = self.turns.lane(half, config.halves()).consumer();
-        let mut weights = self.weights.lane(half, config.halves()).producer();
+        let mut turns = self.turns.lane(half, config.halves).consumer();
+        let mut weights = self.weights.lane(half, config.halves).producer();
         let count = config.head_dim / SLICE;
         for work in tiles.each() {
             let (mask, scales) = (tiles.mask(work, offset, ROWS), self.format.scales());
-            let mut softmax = NarrowSoftmax::new(tiles.problem, scales, work, (offset, ROWS));
+            let mut softmax = NarrowSoftmax::new(tiles.rules, scales, work, (offset, ROWS));
             let of_keys = scales.map(|scales| KeyScales::new(tiles.problem, scales, work));
-            for block in (work.lowest..=work.last).rev() {
+            for entry in (work.lowest..=work.last).rev() {
+                let block = tiles.rules.visit(work, entry).block;
                 let (scales, turn) = (of_keys.map(|all| all.at(block * ROWS)), turns.wait());
-                let scores = local_load(self.scores[0]);
+                let products = local_load(self.scores[0]);
                 turn.release();
-                let scores = mask.apply(scores, block);
-                let mut watch = Watch::new(tiles.problem, block, ROWS);
+                let of_keys = scales.map(|[of_keys, _]| of_keys);
+                let scores = softmax.scores((mask, block), products, of_keys);
+                let mut watch = Watch::new(tiles.rules, work, entry);
                 if let Some(scales) = scales {
                     let scales = BlockScales::new(scales, softmax.unit, watch);
                     softmax.enter(scales);
@@ -324,14 +336,14 @@ impl<T: Factor, F: Format<T>> Pipeline<T, F> {
                 }
                 let (factor, slot) =
                     (softmax.follow(scores.reduce_max(1), watch), weights.acquire());
-                if (block < work.last) & factor.ne(1.0).any_in_warp() {
+                if (entry < work.last) & factor.ne(1.0).any_in_warp() {
                     for slice in half * count..(half + 1) * count {
                         local_store(self.slices[slice], local_load(self.slices[slice]) * factor);
                     }
                 }
                 slot.write(softmax.weights(scores, config.polynomial));
             }
-            let ((normaliser, lse), output) = (softmax.finish(), self.outputs[half]);
+            let ((normaliser, lse), output) = (softmax.finish(mask), self.outputs[half]);
             self.tensors.store_lse(work, offset, lse);
             async_descriptor_store_wait(0);
             let _ = weights.clone().acquire();

@@ -13,14 +13,14 @@
 use tlx::*;
 
 use super::SCALED_ROWS;
-use super::scales::{BlockScales, KeyScales, NarrowSoftmax, Scales};
+use super::scales::{BlockScales, KeyScales, NarrowSoftmax, Scales, admit};
 use super::transpose::{Transposition, regroup_keys, restore_columns};
 use super::watch::Watch;
 use crate::forward::Tensors;
 use crate::forward::group::{GROUP_ROWS, Group, Product, Queries};
 use crate::tiles::{Tiles, Tiling};
 use crate::work::Work;
-use crate::{Pass, Plain, Problem, Schedule};
+use crate::{Pass, Problem, Schedule, Variant};
 
 /// Columns of the output that are loaded at once.
 const SLICE: usize = 64;
@@ -70,15 +70,21 @@ impl HopperConfig {
             summed_keys: 1024,
         }
     }
+
+    /// The choices for chosen blocks, whose 128 queries are then one tile.
+    pub fn sparse(head_dim: usize) -> Self {
+        Self { groups: 2, keys: 128, stages: [4, 2, 4], spare_registers: 56, ..Self::new(head_dim) }
+    }
 }
 
 /// FP8 attention forward for Hopper.
 #[tlx::kernel]
-pub fn hopper_fp8<T: Fp8 + Factor>(
+pub fn hopper_fp8<T: Fp8 + Factor, V: Variant>(
     config: &HopperConfig,
     tensors: Tensors<T, bf16>,
     scales: Scales,
     problem: Problem,
+    variant: V,
     schedule: Schedule,
 ) where
     Tile<e4m3>: LeftOperand<T, InFlight>,
@@ -89,7 +95,8 @@ pub fn hopper_fp8<T: Fp8 + Factor>(
     let (rows, readers) = (groups * GROUP_ROWS, groups + 2);
     let tiling =
         Tiling { pass: Pass::Forward, rows, block, head_dim, readers, launch_control: false };
-    let tiles = Tiles::new(problem, Plain, schedule, tiling).with_sequences();
+    let tiles = Tiles::new(problem, variant, schedule, tiling).with_sequences();
+    admit(tiles.rules.features);
     // The loads of the next tile start while this one's queries are still in use.
     let tiles_of_queries = if config.queries_in_registers { 1 } else { 2 };
     let values = local_alloc([block, head_dim], stages[1]);
@@ -118,11 +125,11 @@ pub fn hopper_fp8<T: Fp8 + Factor>(
 }
 
 #[derive(Clone, Copy)]
-struct Pipeline<T: Factor> {
+struct Pipeline<T: Factor, V> {
     config: HopperConfig,
     tensors: Tensors<T, bf16>,
     scales: Scales,
-    tiles: Tiles<Plain>,
+    tiles: Tiles<V>,
     queries: Ring<Buffers<T>>,
     keys: Ring<Buffers<T>>,
     /// Those of each slot of `keys`.
@@ -134,7 +141,7 @@ struct Pipeline<T: Factor> {
 }
 
 #[tlx::device]
-impl<T: Factor> Pipeline<T>
+impl<T: Factor, V: Variant> Pipeline<T, V>
 where
     Tile<e4m3>: LeftOperand<T, InFlight>,
 {
@@ -152,8 +159,9 @@ where
                 queries[group].load(q, work.q().at(work.first.max(0) + group * GROUP_ROWS, 0));
             }
             let (all, mut unit) = (KeyScales::new(self.tiles.problem, self.scales, work), val(0.0));
-            for block in (work.lowest..=work.last).rev() {
-                let watch = Watch::new(self.tiles.problem, block, config.keys);
+            for entry in (work.lowest..=work.last).rev() {
+                let block = self.tiles.rules.visit(work, entry).block;
+                let watch = Watch::new(self.tiles.rules, work, entry);
                 let scales = BlockScales::new(all.at(block * config.keys), unit, watch);
                 let slot = keys.acquire();
                 scales.write(self.block_scales[slot.index()]);
@@ -199,10 +207,11 @@ where
             let (mut end, mut span_end) = (work.last, work.last + 1);
             while end > work.lowest {
                 let start = (span_end - span).max(work.lowest);
-                for block in (start..end).rev() {
+                for entry in (start..end).rev() {
+                    let block = mask.rules.visit(work, entry).block;
                     let (scores, product, scales) =
                         self.step(&mut group, queries, weights, output.sums);
-                    let scores = mask.apply(scores, block);
+                    let scores = softmax.scores((mask, block), scores, Some(scales.of_keys));
                     softmax.enter(scales);
                     let (early, late) = (config.early_keys, config.keys - config.early_keys);
                     let guess =
@@ -225,7 +234,7 @@ where
             }
             queries = group.take_queries();
             let (scores, product, scales) = self.step(&mut group, queries, weights, output.sums);
-            let (normaliser, lse) = softmax.finish();
+            let (normaliser, lse) = softmax.finish(mask);
             self.tensors.store_lse(work, offset, lse);
             output.sums = product.wait();
             let result = restore_columns(output.take() * normaliser, config.transposers);
@@ -265,10 +274,12 @@ where
         scales: BlockScales,
         scores: Tile<f32>,
     ) -> (NarrowSoftmax, Tile<e4m3>) {
-        let rows = (offset, GROUP_ROWS);
-        let mut softmax = NarrowSoftmax::new(self.tiles.problem, Some(self.scales), work, rows);
+        let rules = self.tiles.rules;
+        let mut softmax = NarrowSoftmax::new(rules, Some(self.scales), work, (offset, GROUP_ROWS));
         softmax.enter(scales);
-        let scores = self.tiles.mask(work, offset, GROUP_ROWS).apply(scores, work.last);
+        let mask = self.tiles.mask(work, offset, GROUP_ROWS);
+        let block = rules.visit(work, work.last).block;
+        let scores = softmax.scores((mask, block), scores, Some(scales.of_keys));
         let _ = softmax.raise(scores);
         let weights = regroup_keys(softmax.weights(scores, 0));
         (softmax, weights)

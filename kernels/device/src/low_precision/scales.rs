@@ -1,17 +1,21 @@
 //! FP8's scales, and the softmax that applies them.
 //!
 //! Those of Q and K join the factor on the scores. Those of V join the weights, as a shift of the
-//! softmax, so the output is not rescaled when a block has another scale than the last.
+//! softmax, so the output is not rescaled when a block has another scale than the last. A variant's
+//! `score` must see true scores, so there those of Q and K join the conversion to its unit.
 
 use tlx::*;
 
 use super::SCALED_ROWS;
 use super::watch::Watch;
+use crate::forward::normaliser::{new_softmax, with_sink};
+use crate::mask::Mask;
 use crate::polynomial::exp2_partly_by_polynomial;
 use crate::problem::{Side, Span};
+use crate::rules::{Features, Rules};
 use crate::schedule::first_slot;
 use crate::work::Work;
-use crate::{Problem, Softmax};
+use crate::{Problem, Softmax, Variant};
 
 /// The weight of a row's maximum, and how far that maximum may lag, in powers of two. Their sum
 /// must stay below log2(448), or weights would saturate in `e4m3` but not in their sum.
@@ -28,6 +32,10 @@ pub(super) const LEAST_SCALE: f32 = 1.0 / (1u128 << 64) as f32;
 /// Between scales further apart than this power of two, a row's sum would vanish or overflow. The
 /// row is then NaN.
 const WIDEST_GAP: f32 = 100.0;
+
+/// The maximum of a row that has seen nothing starts this many powers of two above the softmax's floor,
+/// so that shifts by the values' scales leave it above.
+const SHIFT_ROOM: f32 = (1 << 22) as f32;
 
 /// The launch arguments that scale Q, K and V.
 #[derive(Clone, Copy, Parameter, State)]
@@ -95,7 +103,7 @@ impl KeyScales {
 /// What a block's scales do to the softmax.
 #[derive(Clone, Copy, State)]
 pub(super) struct BlockScales {
-    of_keys: F32,
+    pub of_keys: F32,
     /// The scale of the values, as a power of two.
     pub unit: F32,
     /// That over the block before's, as a power of two and as a factor.
@@ -142,6 +150,15 @@ fn at_least(x: F32, least: f32) -> F32 {
     select(x < least, least, x)
 }
 
+/// Refuses a variant that FP8 cannot apply, and tells the host whether the keys may be centred.
+pub(super) fn admit(features: Features) {
+    assert!(
+        !features.is_pointwise && !features.drops,
+        "FP8 takes no `activation` or `dropout`, as only a softmax's weights are sure to fit `e4m3`"
+    );
+    export_constant("changes_scores", features.transforms);
+}
+
 /// A softmax whose weights are rounded to `e4m3`.
 #[derive(Clone, Copy, State)]
 pub(super) struct NarrowSoftmax {
@@ -150,30 +167,55 @@ pub(super) struct NarrowSoftmax {
     scale: F32,
     /// The scale of the latest values, as a power of two.
     pub unit: F32,
+    /// Whether the scales of Q and K are applied before the variant's `score`, and not in the exponent.
+    sees_true_scores: bool,
 }
 
 #[tlx::device]
 impl NarrowSoftmax {
     /// For `rows` queries of a tile from `offset` on, which lie in one block.
-    pub fn new(
-        problem: Problem,
+    pub fn new<V: Variant>(
+        rules: Rules<V>,
         scales: Option<Scales>,
         work: Work,
         (offset, rows): (I32, usize),
     ) -> Self {
-        let (first, mut scale) = (work.first + offset, problem.scale);
+        let (first, mut scale) = (work.first + offset, rules.problem.scale);
         if let Some(Scales { q, .. }) = scales {
-            let of_queries = Run::new(q, problem.q, work.sequence, work.q());
+            let of_queries = Run::new(q, rules.problem.q, work.sequence, work.q());
             let exists = (work.k.len > 0) & (first < work.out.len);
             scale *= unless_negative(of_queries.load(first, exists));
         }
-        Self { softmax: Softmax::new(rows, problem.scale).lifted(LIFT), scale, unit: val(0.0) }
+        let mut softmax = new_softmax(rules, rows).lifted(LIFT);
+        let sees_true_scores = rules.features.transforms;
+        if sees_true_scores {
+            softmax.shift(full([1, 1], -SHIFT_ROOM), full([1, 1], 1.0));
+        }
+        Self { softmax, scale, unit: val(0.0), sees_true_scores }
+    }
+
+    /// What [`Mask::apply`] makes of the products of a `block` whose keys have the scale `of_keys`.
+    pub fn scores<V: Variant>(
+        self,
+        (mask, block): (Mask<V>, I32),
+        products: Tile<f32>,
+        of_keys: Option<F32>,
+    ) -> Tile<f32> {
+        match of_keys.filter(|_| self.sees_true_scores) {
+            Some(of_keys) => {
+                let to_units = self.scale * unless_negative(of_keys) * mask.rules.unit().recip();
+                mask.apply_in_units(products * to_units, block)
+            }
+            None => mask.apply(products, block),
+        }
     }
 
     /// Goes on to a block with these scales.
     pub fn enter(&mut self, BlockScales { of_keys, unit, growth, .. }: BlockScales) {
-        // Zero times a hidden score would be NaN.
-        self.softmax.set_scale(at_least(self.scale * of_keys, f32::MIN_POSITIVE));
+        if !self.sees_true_scores {
+            // Zero times a hidden score would be NaN.
+            self.softmax.set_scale(at_least(self.scale * of_keys, f32::MIN_POSITIVE));
+        }
         self.softmax.shift(full([1, 1], growth[0]), full([1, 1], growth[1]));
         self.unit = unit;
     }
@@ -231,10 +273,11 @@ impl NarrowSoftmax {
         self.softmax.weights_by(scores, |x| exp2_partly_by_polynomial(x, polynomial)).to()
     }
 
-    /// As [`Softmax::finish`].
-    pub fn finish(self) -> (Tile<f32>, Tile<f32>) {
+    /// As [`Softmax::finish`], with the variant's sink.
+    pub fn finish<V: Variant>(self, mask: Mask<V>) -> (Tile<f32>, Tile<f32>) {
         let (normaliser, lse) = self.softmax.finish();
         // A sum that has overflowed must not pass for a row of zeros.
-        (select(lse == f32::INFINITY, f32::NAN, normaliser * self.unit.exp2()), lse)
+        let normaliser = select(lse == f32::INFINITY, f32::NAN, normaliser * self.unit.exp2());
+        with_sink(mask, (normaliser, lse))
     }
 }

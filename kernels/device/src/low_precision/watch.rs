@@ -5,7 +5,9 @@
 
 use tlx::*;
 
-use crate::{Problem, Softmax};
+use crate::rules::Rules;
+use crate::work::Work;
+use crate::{Softmax, Variant};
 
 /// With a sum of this much for each key still to come, those keys cannot lose 1% of it.
 const AMPLE: f32 = 0.125;
@@ -35,11 +37,14 @@ pub(super) struct Watch {
 
 #[tlx::device]
 impl Watch {
-    /// For a block of `keys`. Of a whole number of periods, the second visited is the first looked at.
-    pub fn new(problem: Problem, block: I32, keys: usize) -> Self {
+    /// For one `entry` of a tile. Of a whole number of periods, the second block visited is the first
+    /// looked at.
+    pub fn new<V: Variant>(rules: Rules<V>, work: Work, entry: I32) -> Self {
+        let (problem, keys) = (rules.problem, rules.cut.block);
+        let later_blocks = if rules.features.lists { entry - work.lowest } else { entry };
         let [left, right] = [problem.window_left, problem.window_right].map(|it| it.to::<f32>());
-        let to_come = ((block + 1) * keys).to::<f32>().min(left + right + 1.0);
-        let is_due = ((block + 2) & (PERIOD / keys - 1)) == 0;
+        let to_come = ((later_blocks + 1) * keys).to::<f32>().min(left + right + 1.0);
+        let is_due = ((later_blocks + 2) & (PERIOD / keys - 1)) == 0;
         Self { ample: to_come * AMPLE, floor: select(is_due, val(FAINT), f32::NEG_INFINITY) }
     }
 

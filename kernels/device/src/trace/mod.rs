@@ -1,12 +1,14 @@
 //! From the keys of the catalogue to traced kernels, for a build script.
 
 mod companions;
+mod fp8;
 mod shipped;
 
 use tlx::*;
 use tlx_abi::{Arch, Dtype};
 use tlx_catalogue::{self as catalogue, Entry, KernelKey, Role};
 
+pub use fp8::{Fp8Format, fp8_kernels, sparse_fp8_kernels};
 pub use shipped::shipped;
 
 use self::companions::{companions, sparse_companions};
@@ -28,7 +30,15 @@ pub type Member = (String, Arch, Result<Kernel, Error>);
 /// assert_eq!(all[0].0, "capped_forward_bf16_d64");
 /// ```
 pub fn kernels<T: Half, V: Variant>(name: &str, head_dim: usize) -> Vec<Member> {
-    catalogue::dense(Some(name), dtype::<T>(), head_dim).iter().flat_map(dense::<T, V>).collect()
+    let entries = catalogue::dense(Some(name), dtype::<T>(), head_dim);
+    let is_short = |(key, _): &&Entry| matches!(key.role, Role::BackwardShort | Role::Blank);
+    let mut all = Vec::from_iter(entries.iter().filter(|it| !is_short(it)).flat_map(dense::<T, V>));
+    // The short backward pass is only a faster way, so a variant that it refuses goes without.
+    let short = Vec::from_iter(entries.iter().filter(is_short).flat_map(dense::<T, V>));
+    if short.iter().all(|(_, _, kernel)| kernel.is_ok()) {
+        all.extend(short);
+    }
+    all
 }
 
 /// What [`kernels`] lacks for calls that also give blocks. `head_dim` is 64 or 128. Blackwell's backward
@@ -60,7 +70,7 @@ fn dense<T: Half, V: Variant>(entry @ (key, arch): &Entry) -> Vec<Member> {
             backward::blackwell_pair::<T, V>(&backward::BlackwellConfig::pair())
         }
         (Role::BackwardShort, _) => {
-            backward::hopper_short::<T>(&backward::HopperConfig::new(head_dim))
+            backward::hopper_short::<T, V>(&backward::HopperConfig::new(head_dim))
         }
         (Role::Prepare, _) => backward::prepare::<T>(&rows),
         (Role::Finish, _) => backward::finish::<T>(&rows),

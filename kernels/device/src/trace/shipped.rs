@@ -4,17 +4,18 @@ use tlx::*;
 use tlx_abi::{Arch, Dtype};
 use tlx_catalogue::{ALIBI, Companion, Entry, MIXTURE, Role, SOFT_CAP, Scaling};
 
-use super::{Member, dense, head_dim, member, sparse};
-use crate::low_precision::{self, BlackwellConfig, HopperConfig};
+use super::{Member, dense, fp8, head_dim, member, sparse};
 use crate::variants::{Alibi, Mixture, SoftCap};
-use crate::{Plain, backward, block, guard, strided};
+use crate::{Plain, Variant, backward, block, guard, low_precision, strided};
 
 /// A kernel of [`tlx_catalogue::shipped`], and its companions.
 pub fn shipped(entry @ (key, _): &Entry) -> Vec<Member> {
     match (key.scaling, key.dtype) {
-        (Scaling::Fp8 | Scaling::Mxfp8, _) => vec![member(entry, scaled(entry))],
-        (Scaling::None, Some(Dtype::F16)) => of_halves::<f16>(entry),
-        (Scaling::None, _) => of_halves::<bf16>(entry),
+        (Scaling::Fp8 | Scaling::Mxfp8, _) if key.role != Role::Forward => {
+            vec![member(entry, scaled(entry))]
+        }
+        (_, Some(Dtype::F16)) => of_halves::<f16>(entry),
+        _ => of_halves::<bf16>(entry),
     }
 }
 
@@ -46,11 +47,10 @@ fn of_halves<T: Half>(entry @ (key, arch): &Entry) -> Vec<Member> {
 
 fn of_flash_attention<T: Half>(entry @ (key, _): &Entry) -> Vec<Member> {
     let mut all = match key.variant.as_deref() {
-        None if key.is_sparse => sparse::<T, Plain>(entry),
-        None => dense::<T, Plain>(entry),
-        Some(MIXTURE) => dense::<T, Mixture>(entry),
-        Some(ALIBI) => dense::<T, Alibi>(entry),
-        Some(SOFT_CAP) => dense::<T, SoftCap>(entry),
+        None => of_variant::<T, Plain>(entry),
+        Some(MIXTURE) => of_variant::<T, Mixture>(entry),
+        Some(ALIBI) => of_variant::<T, Alibi>(entry),
+        Some(SOFT_CAP) => of_variant::<T, SoftCap>(entry),
         Some(other) => unreachable!("no variant `{other}` is shipped"),
     };
     // The host checks the tables of the built-in options by itself.
@@ -58,28 +58,19 @@ fn of_flash_attention<T: Half>(entry @ (key, _): &Entry) -> Vec<Member> {
     all
 }
 
-fn scaled((key, arch): &Entry) -> Result<Kernel, Error> {
-    let (is_mx, is_e5m2) = (key.scaling == Scaling::Mxfp8, key.dtype == Some(Dtype::E5m2));
+/// `T` does not count for FP8 inputs.
+fn of_variant<T: Half, V: Variant>(entry @ (key, _): &Entry) -> Vec<Member> {
+    match key.scaling {
+        Scaling::None if key.is_sparse => sparse::<T, V>(entry),
+        Scaling::None => dense::<T, V>(entry),
+        Scaling::Fp8 | Scaling::Mxfp8 => fp8::forward::<V>(entry),
+    }
+}
+
+/// The kernels of low precision that take no variant.
+fn scaled((key, _): &Entry) -> Result<Kernel, Error> {
+    let is_mx = key.scaling == Scaling::Mxfp8;
     match key.role {
-        Role::Forward if is_mx => {
-            low_precision::blackwell_mxfp8(&BlackwellConfig::new(head_dim(key)))
-        }
-        Role::Forward if *arch == Arch::Sm90a => {
-            let trace = if is_e5m2 {
-                low_precision::hopper_fp8::<e5m2>
-            } else {
-                low_precision::hopper_fp8::<e4m3>
-            };
-            trace(&HopperConfig::new(head_dim(key)))
-        }
-        Role::Forward => {
-            let trace = if is_e5m2 {
-                low_precision::blackwell_fp8::<e5m2>
-            } else {
-                low_precision::blackwell_fp8::<e4m3>
-            };
-            trace(&BlackwellConfig::new(head_dim(key)))
-        }
         Role::Backward => backward::mxfp8(),
         Role::Annotate => low_precision::annotate(&head_dim(key)),
         Role::Quantise if is_mx => low_precision::quantise_mxfp8(),

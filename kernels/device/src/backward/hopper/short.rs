@@ -9,7 +9,7 @@ use tlx::*;
 
 use super::{Cursors, Destination, GROUPS, HopperConfig, ROWS};
 use crate::backward::{Step, Tensors, statistics};
-use crate::{Plain, Problem, Schedule};
+use crate::{Problem, Schedule, Variant};
 
 /// A group's part of a block's dQ.
 const PART: usize = ROWS * ROWS;
@@ -21,20 +21,21 @@ const IS_FINAL: usize = 4;
 const FLAG_BITS: usize = 3;
 
 /// Attention backward for Hopper, which writes `dq` for each block of queries that sees a key.
-/// The query is not shared. `docs/attention.md` gives the size of `parked`.
+/// The query is not shared, and the variant skips no blocks. `docs/attention.md` gives the size of `parked`.
 #[tlx::kernel]
-pub fn hopper_short<T: Half>(
+pub fn hopper_short<T: Half, V: Variant>(
     config: &HopperConfig,
     tensors: Tensors<T>,
     dq: Desc<T>,
     parked: Ptr<f32>,
     problem: Problem,
+    variant: V,
     schedule: Schedule,
 ) {
     assert!(!config.is_wide(), "the head dim is 64 or 128, not {}", config.head_dim);
     let routes = local_alloc([1], statistics::STAGES);
     let finisher = Finisher { dq, parked, routes, scale: problem.scale };
-    super::run(config, (tensors, Destination::Finished(finisher)), (problem, Plain, schedule));
+    super::run(config, (tensors, Destination::Finished(finisher)), (problem, variant, schedule));
 }
 
 /// What takes the place of the sums.

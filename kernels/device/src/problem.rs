@@ -112,6 +112,12 @@ impl Span {
         Ragged::new((self.batch, self.head), self.end, self.len).at(row, column)
     }
 
+    /// All that differs between the spans of one side.
+    pub fn words(&mut self) -> [&mut I32; 4] {
+        let Self { batch, head, end, len, extent: _ } = self;
+        [batch, head, end, len]
+    }
+
     /// The same start, with `len` rows.
     pub fn with_len(self, len: I32) -> Self {
         Self { end: self.end - self.len + len, len, ..self }

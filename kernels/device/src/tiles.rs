@@ -7,7 +7,7 @@ use tlx::*;
 use crate::mask::Mask;
 use crate::rules::{Cut, Rules};
 use crate::schedule::{Claims, Grid, Place};
-use crate::work::Work;
+use crate::work::{Message, Work};
 use crate::{Pass, Problem, Schedule, Variant};
 
 const MAILBOX_SLOTS: usize = 4;
@@ -42,6 +42,7 @@ pub(crate) struct Tiles<V> {
     pub rules: Rules<V>,
     schedule: Schedule,
     tiling: Tiling,
+    message: Message,
     mailbox: Ring<Buffers<i32>>,
     requests: Option<Ring<Clc>>,
     tells_sequence: bool,
@@ -51,7 +52,7 @@ pub(crate) struct Tiles<V> {
 /// One task's view of the mailbox.
 #[derive(State)]
 pub(crate) struct Reader {
-    problem: Problem,
+    message: Message,
     mailbox: Consumer<Buffers<i32>>,
     is_follower: bool,
 }
@@ -80,8 +81,8 @@ impl<V: Variant> Tiles<V> {
         export_constant("tile_rows", tiling.rows * if deals_heads { RUN } else { 1 });
         export_constant("block_rows", tiling.block);
         export_constant("launch_control", tiling.launch_control);
-        let room = Work::FIELDS * if deals_heads { 2 } else { 1 };
-        let mailbox = Ring::new(local_alloc([room], MAILBOX_SLOTS), tiling.readers);
+        let message = Message { problem, has_successor: deals_heads };
+        let mailbox = Ring::new(local_alloc(message.shape(), MAILBOX_SLOTS), tiling.readers);
         let requests = tiling.launch_control.then(|| clc_create_context(1, 1));
         let Tiling { pass, rows, block, .. } = tiling;
         let rules = Rules::new(problem, variant, Cut { pass, rows, block, passes: 1 });
@@ -92,7 +93,17 @@ impl<V: Variant> Tiles<V> {
         export_constant("skips", rules.features.skips());
         export_constant("has_sink", rules.features.has_sink);
         let tells_sequence = !rules.features.is_plain();
-        Self { problem, rules, schedule, tiling, mailbox, requests, tells_sequence, deals_heads }
+        Self {
+            problem,
+            rules,
+            schedule,
+            tiling,
+            message,
+            mailbox,
+            requests,
+            tells_sequence,
+            deals_heads,
+        }
     }
 
     /// Sends [`Work::sequence`] even if the variant has no use for it.
@@ -126,7 +137,7 @@ impl<V: Variant> Tiles<V> {
             }
             index = claims.next();
         }
-        Work::end(self.problem).send(mailbox.acquire());
+        self.message.send(self.message.end(), mailbox.acquire());
     }
 
     /// Sends a tile, and waits until it is time to claim the next.
@@ -134,7 +145,7 @@ impl<V: Variant> Tiles<V> {
         if work.is_tile() {
             for pass in 0..self.rules.cut.passes {
                 work.pass = val(pass);
-                work.send(mailbox.acquire());
+                self.message.send(work, mailbox.acquire());
             }
             let blocks = work.last - work.lowest + 1;
             if self.schedule.is_dynamic() & (blocks > LOOK_AHEAD_BLOCKS[0]) {
@@ -157,7 +168,7 @@ impl<V: Variant> Tiles<V> {
     }
 
     pub fn reader(self) -> Reader {
-        Reader { problem: self.problem, mailbox: self.mailbox.consumer(), is_follower: false }
+        Reader { message: self.message, mailbox: self.mailbox.consumer(), is_follower: false }
     }
 
     /// Each tile in turn. This takes the task's reader.
@@ -211,9 +222,9 @@ impl<V: Variant> Tiles<V> {
         } else {
             let before = self.rules.mask(work, first - rows, rows).blocks(block);
             (work.first, work.follows_until) = (first, select(is_empty, 0, before.end));
-            if self.deals_heads {
+            if self.message.has_successor {
                 let after = self.rules.mask(work, first + rows, rows).blocks(block);
-                work.precedes_from = select(after.end == 0, i32::MAX, after.start);
+                work.precedes_from = Some(select(after.end == 0, i32::MAX, after.start));
             }
             work.out.len = select(is_empty, 0, work.out.len);
         }
@@ -227,7 +238,7 @@ impl Reader {
     /// The next tile, and at last [`Work::end`].
     pub fn next(&mut self) -> Work {
         let slot = if self.is_follower { self.mailbox.claim() } else { self.mailbox.wait() };
-        let work = Work::receive(*slot, self.problem);
+        let work = self.message.receive(*slot);
         if !self.is_follower {
             slot.release();
         }

@@ -31,16 +31,13 @@ pub(crate) struct Work {
     pub pass: I32,
     /// Its index in the batch, or 0 in a plain kernel. Padding has -1 or the size of the batch.
     pub sequence: I32,
-    /// The tile after this one visits no block below this. Only a long message has it.
-    pub precedes_from: I32,
+    /// The tile after this one visits no block below this, if the pipeline's [`Message`] says so.
+    pub precedes_from: Option<I32>,
     shared_q: Bool,
 }
 
 #[tlx::device]
 impl Work {
-    /// The numbers in a message. A long one has twice the room.
-    pub const FIELDS: usize = 16;
-
     /// What follows the last tile. It can be loaded and multiplied like an empty one.
     pub fn end(problem: Problem) -> Self {
         let (out, k, zero) = (problem.q.nothing(), problem.k.nothing(), val(0));
@@ -58,7 +55,7 @@ impl Work {
             follows_until,
             pass,
             sequence: zero,
-            precedes_from: zero,
+            precedes_from: None,
             shared_q,
         }
     }
@@ -83,30 +80,74 @@ impl Work {
         q
     }
 
-    pub fn send(mut self, slot: EmptySlot<Buffers<i32>>) {
-        let room = slot.shape()[0];
-        let mut numbered = Vec::from_iter(self.fields().into_iter().take(room).enumerate());
+    /// All that differs between tiles. The pattern names each field, so a new one must be placed here.
+    fn words(&mut self) -> Vec<&mut I32> {
+        let Self {
+            first,
+            lowest,
+            last,
+            out,
+            k,
+            allotted_keys,
+            statistics,
+            follows_until,
+            pass,
+            sequence,
+            precedes_from,
+            shared_q: _,
+        } = self;
+        let mut words = vec![first, lowest, last, statistics];
+        words.extend([out, k].into_iter().flat_map(Span::words));
+        words.extend([allotted_keys, follows_until, pass, sequence]);
+        words.extend(precedes_from);
+        words
+    }
+}
+
+/// What a pipeline's roles are told of each tile. Its length follows from that.
+#[derive(Clone, Copy, State)]
+pub(crate) struct Message {
+    pub problem: Problem,
+    /// Whether it has [`Work::precedes_from`].
+    pub has_successor: bool,
+}
+
+#[tlx::device]
+impl Message {
+    /// The shape of a slot that holds one.
+    pub fn shape(self) -> [usize; 1] {
+        [self.words().next_power_of_two()]
+    }
+
+    fn words(self) -> usize {
+        dry_run(|| self.end().words().len())
+    }
+
+    /// [`Work::end`], with the declared fields.
+    pub fn end(self) -> Work {
+        let end = Work::end(self.problem);
+        Work { precedes_from: self.has_successor.then_some(end.lowest), ..end }
+    }
+
+    pub fn send(self, mut work: Work, slot: EmptySlot<Buffers<i32>>) {
+        let mut numbered = Vec::from_iter(work.words().into_iter().map(|word| *word).enumerate());
+        assert_eq!(
+            numbered.len(),
+            self.words(),
+            "a tile has the fields that its pipeline declares"
+        );
         // Placing the sequence first costs nothing where it is 0.
-        numbered.rotate_left(Self::FIELDS - 1);
-        let place = |all, (at, field): (usize, &mut I32)| select(arange(room).eq(at), *field, all);
+        numbered.rotate_right(1 + usize::from(self.has_successor));
+        let room = slot.shape()[0];
+        let place = |all, (at, word): (usize, I32)| select(arange(room).eq(at), word, all);
         slot.write(numbered.into_iter().fold(zeros([room]), place));
     }
 
     /// Fields that the task never uses are not read.
-    pub fn receive(slot: Smem<i32>, problem: Problem) -> Self {
-        let mut work = Self::end(problem);
-        let numbered = work.fields().into_iter().take(slot.shape()[0]).enumerate();
-        numbered.for_each(|(at, field)| *field = local_load(slot.slice([at], [1])).item());
+    pub fn receive(self, slot: Smem<i32>) -> Work {
+        let mut work = self.end();
+        let numbered = work.words().into_iter().enumerate();
+        numbered.for_each(|(at, word)| *word = local_load(slot.slice([at], [1])).item());
         work
-    }
-
-    fn fields(&mut self) -> Vec<&mut I32> {
-        let mut fields =
-            vec![&mut self.first, &mut self.lowest, &mut self.last, &mut self.statistics];
-        let spans = [&mut self.out, &mut self.k].into_iter();
-        fields.extend(spans.flat_map(|it| [&mut it.batch, &mut it.head, &mut it.end, &mut it.len]));
-        fields.extend([&mut self.allotted_keys, &mut self.follows_until, &mut self.pass]);
-        fields.extend([&mut self.sequence, &mut self.precedes_from]);
-        fields
     }
 }

@@ -60,7 +60,7 @@ pub(super) struct Route {
 /// Whether no later tile visits the block of `step`.
 #[tlx::device]
 pub(super) fn is_final(step: Step) -> Bool {
-    step.block < step.work.precedes_from
+    step.block < step.work.precedes_from.expect("a pipeline that takes whole heads declares it")
 }
 
 #[tlx::device]

@@ -28,6 +28,7 @@ mod polynomial;
 mod position;
 mod problem;
 mod reading;
+mod registers;
 mod resident;
 mod rules;
 mod schedule;

@@ -26,8 +26,7 @@ impl<V: Variant> Mask<V> {
     /// The same rows for one step of the backward pass, which is of a later head.
     pub fn of_member(mut self, member: I32) -> Self {
         self.sequence.head += member;
-        if !self.rules.features.is_plain() {
-            // A variant needs the registers that would hold the rows' bounds from step to step.
+        if self.rules.features.registers().recomputes_bounds {
             self.first = opaque(self.first);
         }
         self
@@ -114,8 +113,7 @@ impl<V: Variant> Mask<V> {
         let rows = || self.first + arange(self.rows).expand_dims(1);
         // Counting the rows' bounds from the block's start leaves the columns constant.
         let columns = || arange(width).expand_dims(0);
-        // Most blocks then take one branch, not two. With a transform's slopes, ptxas would spill.
-        if hides_end | hides_start | self.rules.features.transforms {
+        if hides_end | hides_start | !self.rules.features.registers().nests_branches {
             if hides_end {
                 let rows = rows();
                 let mut end = self.columns(rows).end.clamp(0, self.extents().1);

@@ -15,6 +15,7 @@ use super::statistics::Statistics;
 use super::turns::{await_turn, pass_turn};
 use super::{QuerySums, Step, Steps, Tensors};
 use crate::problem::Span;
+use crate::rules::Features;
 use crate::tiles::{Tiles, Tiling};
 use crate::{Pass, Problem, Schedule, Variant};
 
@@ -80,6 +81,20 @@ impl BlackwellConfig {
 
     pub(super) fn queries(self) -> usize {
         self.groups() * GROUP
+    }
+}
+
+/// How the pipelines spend their registers on a variant.
+struct Registers {
+    /// For each role of one warp, and for `drain`. The warpgroups of `compute` get the rest.
+    helpers: usize,
+    drain: usize,
+}
+
+impl Registers {
+    fn new(features: Features) -> Self {
+        // A heavy variant's warpgroups need what the helpers can spare, unless those look for its blocks.
+        Self { helpers: if features.is_heavy() && !features.skips() { 40 } else { 56 }, drain: 152 }
     }
 }
 
@@ -164,17 +179,15 @@ impl<T: Half, V: Variant, I: Element> Roles<T, V, I> {
 
     /// Starts all roles, given those that differ between the pipelines.
     pub fn start(self, load: impl Fn(), mma: impl Fn(), compute: impl Fn(I32)) {
-        // A heavy variant's groups need what the helpers can spare, unless those look for its blocks.
-        let features = self.tiles.rules.features;
-        let registers = if features.is_heavy() && !features.skips() { 40 } else { 56 };
+        let registers = Registers::new(self.tiles.rules.features);
         async_tasks(|| {
-            let helper = |name| async_task(name).warps(1).registers(registers);
+            let helper = |name| async_task(name).warps(1).registers(registers.helpers);
             helper("schedule").run(|| self.tiles.deal());
             helper("load").run(load);
             helper("statistics").run(|| self.statistics.load(self.tensors, self.tiles));
             helper("mma").run(mma);
             async_task("compute").warps(4).replicate_shared(self.config.groups(), compute);
-            async_task("drain").warps(4).registers(152).run(|| self.drain());
+            async_task("drain").warps(4).registers(registers.drain).run(|| self.drain());
         });
     }
 

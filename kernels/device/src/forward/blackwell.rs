@@ -24,7 +24,7 @@ use super::normaliser::Normaliser;
 use super::{RESCALE_SLACK, Tensors};
 use crate::mask::Mask;
 use crate::polynomial::exp2_partly_by_polynomial;
-use crate::rules::Rules;
+use crate::rules::{Features, Rules};
 use crate::tiles::{Reader, Tiles, Tiling};
 use crate::work::Work;
 use crate::{Pass, Problem, Schedule, Variant};
@@ -89,6 +89,24 @@ impl BlackwellConfig {
     }
 }
 
+/// How the pipeline spends its registers on a variant.
+#[derive(Clone, Copy)]
+struct Registers {
+    /// For each role of one warp, and for `correct`. The softmax gets the rest.
+    helpers: usize,
+    correct: usize,
+    /// Whether the softmax has a second loop, for blocks that need no mask.
+    peels: bool,
+}
+
+impl Registers {
+    fn new(config: &BlackwellConfig, features: Features) -> Self {
+        // That loop knows neither a variant's mask nor its list, and dropout leaves no room for it.
+        let peels = config.peel_masked && !features.masks && !features.lists && !features.drops;
+        Self { helpers: 56, correct: 88, peels }
+    }
+}
+
 /// Attention forward for Blackwell.
 #[tlx::kernel]
 pub fn blackwell<T: Half, V: Variant>(
@@ -104,10 +122,12 @@ pub fn blackwell<T: Half, V: Variant>(
     let (pass, rows, readers) = (Pass::Forward, halves * HALF_ROWS, halves + 4);
     let tiling = Tiling { pass, rows, block: KEYS, head_dim, readers, launch_control };
     let tiles = Tiles::new(problem, variant, schedule, tiling);
+    let registers = Registers::new(config, tiles.rules.features);
     let s = tmem_alloc::<f32>([HALF_ROWS, KEYS], halves);
     let (p, o) = (s.overlay([HALF_ROWS, KEYS], 0), tmem_alloc([HALF_ROWS, head_dim], halves));
     let pipeline = Pipeline {
         config: *config,
+        registers,
         tensors,
         tiles,
         queries: Ring::new(local_alloc::<T>([HALF_ROWS, head_dim], halves), 1),
@@ -122,12 +142,12 @@ pub fn blackwell<T: Half, V: Variant>(
         outputs: Ring::new(local_alloc([HALF_ROWS, STAGED], 2 * halves), 1),
     };
     async_tasks(|| {
-        let helper = |name| async_task(name).warps(1).registers(56);
+        let helper = |name| async_task(name).warps(1).registers(registers.helpers);
         helper("schedule").run(|| tiles.deal());
         helper("load").run(|| pipeline.load());
         helper("mma").run(|| pipeline.mma());
         async_task("softmax").warps(4).replicate_shared(halves, |half| pipeline.softmax(half));
-        async_task("correct").warps(4).registers(88).run(|| pipeline.correct());
+        async_task("correct").warps(4).registers(registers.correct).run(|| pipeline.correct());
         helper("store").run(|| pipeline.store());
     });
 }
@@ -136,6 +156,7 @@ pub fn blackwell<T: Half, V: Variant>(
 #[derive(Clone, Copy)]
 struct Pipeline<T: Half, V> {
     config: BlackwellConfig,
+    registers: Registers,
     tensors: Tensors<T>,
     tiles: Tiles<V>,
     queries: Ring<Buffers<T>>,
@@ -251,10 +272,6 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
 
     fn softmax(self, half: I32) {
         let (halves, rules) = (self.config.halves(), self.tiles.rules);
-        let peels = self.config.peel_masked
-            && !rules.features.masks
-            && !rules.features.lists
-            && !rules.features.drops;
         let mut normalisers = self.normalisers.lane(half, halves).producer();
         let mut rows = Rows {
             softmax: Normaliser::new(rules, HALF_ROWS),
@@ -272,7 +289,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 let scores = mask.apply(local_load(*rows.scores.wait()), block);
                 self.weigh(&mut rows, (mask, block), scores, entry < work.last);
                 entry -= 1;
-                if peels {
+                if self.registers.peels {
                     let [_, hides_end] = mask.hides(entry, KEYS);
                     let lowest =
                         select(hides_end, i32::MAX, mask.lowest_whole(KEYS).max(work.lowest));

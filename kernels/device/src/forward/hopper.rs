@@ -18,6 +18,7 @@ use tlx::*;
 use super::group::{GROUP_ROWS, Group};
 use super::normaliser::Normaliser;
 use super::{RESCALE_SLACK, Tensors};
+use crate::rules::Features;
 use crate::tiles::{Tiles, Tiling};
 use crate::work::Work;
 use crate::{Pass, Problem, Schedule, Variant};
@@ -66,6 +67,26 @@ impl HopperConfig {
     }
 }
 
+/// How the pipeline spends its registers on a variant.
+#[derive(Clone, Copy)]
+struct Registers {
+    /// For each role of one warp.
+    helpers: usize,
+    holds_queries: bool,
+}
+
+impl Registers {
+    fn new(config: &HopperConfig, features: Features) -> Self {
+        let helpers = match config.groups {
+            // There ptxas spills the scheduler at 24, and the warpgroups can spare some.
+            2 if config.head_dim > 128 && features.drops => 40,
+            2 => 24,
+            _ => 32,
+        };
+        Self { helpers, holds_queries: config.queries_in_registers && !features.is_heavy() }
+    }
+}
+
 /// Attention forward for Hopper.
 #[tlx::kernel]
 pub fn hopper<T: Half, V: Variant>(
@@ -80,9 +101,10 @@ pub fn hopper<T: Half, V: Variant>(
     let tiling =
         Tiling { pass: Pass::Forward, rows, block, head_dim, readers, launch_control: false };
     let tiles = Tiles::new(problem, variant, schedule, tiling);
-    let queries_in_registers = config.queries_in_registers && !tiles.rules.features.is_heavy();
+    let registers = Registers::new(config, tiles.rules.features);
     let pipeline = Pipeline {
-        config: HopperConfig { queries_in_registers, ..*config },
+        config: *config,
+        registers,
         tensors,
         tiles,
         queries: Ring::new(local_alloc([GROUP_ROWS, head_dim], groups), 1),
@@ -91,14 +113,8 @@ pub fn hopper<T: Half, V: Variant>(
         outputs: Ring::new(local_alloc([GROUP_ROWS, config.staged_columns], groups), 1),
         turns: alloc_named_barriers(groups, 2 * 128),
     };
-    let helper_registers = match groups {
-        // There ptxas spills the scheduler at 24, and the groups can spare some.
-        2 if head_dim > 128 && tiles.rules.features.drops => 40,
-        2 => 24,
-        _ => 32,
-    };
     async_tasks(|| {
-        let helper = |name| async_task(name).warps(1).registers(helper_registers);
+        let helper = |name| async_task(name).warps(1).registers(registers.helpers);
         helper("schedule").run(|| tiles.deal());
         helper("load_queries").run(|| pipeline.load_queries());
         helper("load_blocks").run(|| pipeline.load_blocks());
@@ -110,6 +126,7 @@ pub fn hopper<T: Half, V: Variant>(
 #[derive(Clone, Copy)]
 struct Pipeline<T: Half, V> {
     config: HopperConfig,
+    registers: Registers,
     tensors: Tensors<T>,
     tiles: Tiles<V>,
     queries: Ring<Buffers<T>>,
@@ -158,7 +175,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let slack = if config.lazy_rescale { RESCALE_SLACK } else { 0.0 };
         let rings = [self.queries, self.keys, self.values];
         let turns = config.ping_pong.then_some(self.turns);
-        let mut group = Group::new(rings, turns, (id, config.groups), config.queries_in_registers);
+        let mut group = Group::new(rings, turns, (id, config.groups), self.registers.holds_queries);
         let mut tiles = self.tiles.reader();
         let mut outputs = self.outputs.lane(id, config.groups).producer();
         let (mut work, mut queries) = (tiles.next(), group.take_queries());

@@ -43,7 +43,7 @@ impl Normaliser {
         let weights = self.softmax.as_mut().map_or(scores, |it| it.weights_by(scores, exp2));
         self.softmax
             .iter_mut()
-            .filter(|_| mask.rules.features.drops)
+            .filter(|_| mask.rules.features.registers().settles_sums)
             .for_each(Softmax::settle_sums);
         mask.drop_out(weights, column)
     }

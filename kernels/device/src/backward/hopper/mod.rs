@@ -12,11 +12,13 @@
 //! products, loads and waits pass through one queue in order, so the length of its step is the bound.
 
 mod narrow;
+mod registers;
 mod short;
 mod wide;
 
 use tlx::*;
 
+use self::registers::Registers;
 use self::short::Finisher;
 pub use self::short::hopper_short;
 use super::rows::shuffle_columns;
@@ -104,6 +106,7 @@ fn run<T: Half, V: Variant>(
     let sums = local_alloc::<f32>([ROWS, ROWS], GROUPS);
     let roles = Roles {
         config: *config,
+        registers: Registers::new(config, tiles.rules.features),
         tensors,
         dq,
         tiles,
@@ -124,6 +127,7 @@ type Results<T> = (Buffers<f32>, Buffers<T>);
 #[derive(Clone, Copy)]
 struct Roles<T: Half, V> {
     config: HopperConfig,
+    registers: Registers,
     tensors: Tensors<T>,
     dq: Destination<T>,
     tiles: Tiles<V>,
@@ -159,7 +163,7 @@ type Corner = (usize, usize, usize);
 impl<T: Half, V: Variant> Roles<T, V> {
     /// Starts the roles of one warp. `load` and `store` are the last two.
     fn start_helpers(self, load: impl Fn(), store: impl Fn()) {
-        let helper = |name| async_task(name).warps(1).registers(self.helper_registers());
+        let helper = |name| async_task(name).warps(1).registers(self.registers.helpers);
         helper("schedule").run(|| self.tiles.deal());
         // Each wait lengthens a narrow step, so its statistics also speak for its Q and dO.
         let relayed = if self.config.is_wide() { vec![] } else { vec![self.queries, self.douts] };
@@ -171,11 +175,6 @@ impl<T: Half, V: Variant> Roles<T, V> {
         });
         helper("load").run(load);
         helper("store").run(store);
-    }
-
-    /// Walking a list takes some from the groups.
-    fn helper_registers(self) -> usize {
-        if self.tiles.rules.features.lists && !self.config.is_wide() { 40 } else { 24 }
     }
 
     fn finisher(self) -> Option<Finisher<T>> {

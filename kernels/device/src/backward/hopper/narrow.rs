@@ -63,10 +63,8 @@ pub(super) fn run<T: Half, V: Variant>(roles: Roles<T, V>) {
     let pipeline = Pipeline { roles, dscores };
     async_tasks(|| {
         roles.start_helpers(|| pipeline.load(), || pipeline.store());
-        // A light variant's own values need the registers that addresses would keep.
-        let features = roles.tiles.rules.features;
-        let is_tight = !features.is_plain() && !features.is_heavy();
-        let compute = async_task("compute").warps(4).recompute_indices(is_tight);
+        let compute =
+            async_task("compute").warps(4).recompute_indices(roles.registers.recomputes_indices);
         compute.replicate_shared(GROUPS, |id| pipeline.compute(id));
     });
 }
@@ -90,7 +88,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         for work in roles.tiles.follow() {
             let (k, v) = (group.cursors.keys.wait(), group.cursors.values.wait());
             let own = [k.part(0, GROUPS, id), *v]
-                .map(|rows| Resident::new(rows, config.keys_in_registers));
+                .map(|rows| Resident::new(rows, roles.registers.holds_keys));
             let tile = KeyTile { k, v, own, mask: roles.tiles.mask(work, id * ROWS, ROWS) };
             let mut steps = Steps::new(roles.tiles.rules, work);
             let (mut is_first, mut has_more) = (val(true), val(true));
@@ -114,7 +112,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
     /// of the step before's dQ.
     fn step(self, group: &mut Group<T>, tile: KeyTile<T, V>, step: Step, is_first: Bool) {
         let (config, cursors) = (self.roles.config, &mut group.cursors);
-        let width = if step.features.is_heavy() { ROWS / 2 } else { ROWS };
+        let width = self.roles.registers.queries;
         let pieces = config.queries() / width;
         let (statistics, q, dout) =
             (group.statistics, cursors.queries.claim(), cursors.douts.claim());
@@ -149,8 +147,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 dscores.push(sliced);
             } else {
                 // A load that follows products waits until they have all started, so these go first.
-                // The sums of dPᵀ start at minus delta, unless a list has left too few registers.
-                let (shifts, is_folded) = (local_load(shifts), !step.features.lists);
+                let (shifts, is_folded) = (local_load(shifts), self.roles.registers.folds_delta);
                 let start = if is_folded { local_load(deltas) } else { zeros([1, width]) };
                 let start = start.broadcast_to([ROWS, width]);
                 let scores = k.dot(rows(*q, piece));

@@ -54,7 +54,7 @@ struct Share<T: Half> {
     cursors: Cursors<T>,
     dscores: Consumer<Buffers<T>>,
     column: usize,
-    /// Whether the second slot of dQ waits for the next step. A variant may need its registers.
+    /// Whether the second slot of dQ waits for the next step.
     holds: bool,
 }
 
@@ -179,12 +179,11 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
     }
 
     fn share(self, id: usize) -> Share<T> {
-        let features = self.roles.tiles.rules.features;
         Share {
             cursors: self.roles.cursors(id),
             dscores: self.dscores.consumer(),
             column: id * HALF,
-            holds: !features.is_heavy() && !features.transforms && !features.is_pointwise,
+            holds: self.roles.registers.holds_dq,
         }
     }
 

@@ -18,6 +18,7 @@ use super::transpose::{Transposition, regroup_keys, restore_columns};
 use super::watch::Watch;
 use crate::forward::Tensors;
 use crate::forward::group::{GROUP_ROWS, Group, Product, Queries};
+use crate::rules::Features;
 use crate::tiles::{Tiles, Tiling};
 use crate::work::Work;
 use crate::{Pass, Problem, Schedule, Variant};
@@ -71,9 +72,14 @@ impl HopperConfig {
         }
     }
 
-    /// The choices for chosen blocks, whose 128 queries are then one tile.
-    pub fn sparse(head_dim: usize) -> Self {
-        Self { groups: 2, keys: 128, stages: [4, 2, 4], spare_registers: 56, ..Self::new(head_dim) }
+    /// The choices for a variant. Walking a list takes more registers than three warpgroups leave, and
+    /// the 128 queries of two are also a block of sparse attention.
+    pub(crate) fn for_variant(head_dim: usize, features: Features) -> Self {
+        let usual = Self::new(head_dim);
+        match features.lists && head_dim <= 128 {
+            true => Self { groups: 2, keys: 128, stages: [4, 2, 4], spare_registers: 56, ..usual },
+            false => usual,
+        }
     }
 }
 

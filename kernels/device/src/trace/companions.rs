@@ -55,9 +55,10 @@ fn cut(key: &KernelKey, pass: &Kernel) -> Cut {
     Cut { pass, rows, block, passes: 1 }
 }
 
-fn features<V: Variant>(cut: &Cut) -> Features {
+/// A variant that is refused has none; tracing its pass gives the reason.
+pub(super) fn features<V: Variant>(cut: &Cut) -> Features {
     let found = Cell::default();
-    probe::<V>(cut, &found).expect("the pass has traced the same");
+    let _ = probe::<V>(cut, &found);
     found.get()
 }
 

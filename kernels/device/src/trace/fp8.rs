@@ -4,13 +4,14 @@ use tlx::*;
 use tlx_abi::{Arch, Dtype};
 use tlx_catalogue::{self as catalogue, Entry, Scaling};
 
-use super::companions::{companions, sparse_companions};
+use super::companions::{companions, features, sparse_companions};
 use super::{Member, head_dim, members};
-use crate::Variant;
 use crate::low_precision::{
     BlackwellConfig, HopperConfig, blackwell_fp8, blackwell_mxfp8, hopper_fp8,
 };
-use crate::sparse::Listed;
+use crate::rules::Cut;
+use crate::sparse::{BLOCK, Listed};
+use crate::{Pass, Variant};
 
 /// The elements and the scales of `q`, `k` and `v`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,9 +62,12 @@ pub(super) fn forward<V: Variant>(entry @ (key, _): &Entry) -> Vec<Member> {
 
 fn pipeline<V: Variant>((key, arch): &Entry) -> Result<Kernel, Error> {
     let (head_dim, is_e5m2) = (head_dim(key), key.dtype == Some(Dtype::E5m2));
-    let (hopper, blackwell) = match key.is_sparse {
-        true => (HopperConfig::sparse(head_dim), BlackwellConfig::sparse(head_dim)),
-        false => (HopperConfig::new(head_dim), BlackwellConfig::new(head_dim)),
+    let cut = Cut { pass: Pass::Forward, rows: BLOCK, block: BLOCK, passes: 1 };
+    let hopper = HopperConfig::for_variant(head_dim, features::<V>(&cut));
+    let blackwell = if key.is_sparse {
+        BlackwellConfig::sparse(head_dim)
+    } else {
+        BlackwellConfig::new(head_dim)
     };
     match (arch, key.scaling) {
         (_, Scaling::Mxfp8) => blackwell_mxfp8::<V>(&blackwell),

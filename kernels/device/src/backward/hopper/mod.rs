@@ -117,6 +117,10 @@ fn run<T: Half, V: Variant>(
         statistics: Statistics::new(block, GROUPS),
         results: Ring::new((sums, sums.overlay([ROWS, head_dim.min(2 * ROWS)], 0)), 1),
     };
+    assert!(
+        roles.finisher().is_none() || roles.registers.finishes_dq,
+        "this variant leaves the short kernel too few registers"
+    );
     if config.is_wide() { wide::run(roles) } else { narrow::run(roles) }
 }
 

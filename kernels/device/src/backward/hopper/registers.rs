@@ -18,6 +18,8 @@ pub(super) struct Registers {
     pub folds_delta: bool,
     /// At 256: whether the second slot of dQ waits for the next step.
     pub holds_dq: bool,
+    /// Whether there are enough for the short kernel's partial dQ.
+    pub finishes_dq: bool,
 }
 
 impl Registers {
@@ -30,6 +32,7 @@ impl Registers {
             queries: if is_heavy { ROWS / 2 } else { ROWS },
             folds_delta: !features.lists,
             holds_dq: !is_heavy && !features.transforms && !features.is_pointwise,
+            finishes_dq: !features.is_pointwise || config.head_dim <= 64,
         }
     }
 }

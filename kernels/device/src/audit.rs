@@ -15,8 +15,9 @@ const ROWS: usize = 64;
 #[tlx::kernel]
 pub(crate) fn audit<V: Variant>(cut: &Cut, problem: Problem, variant: V) {
     let (rules, head) = (Rules::new(problem, variant, *cut), program_id(0) % problem.heads);
-    let member = if cut.pass == Pass::Backward { head % problem.group() } else { val(0) };
-    let (sequence, k_head) = (program_id(0) / problem.heads, head / problem.group());
+    let member =
+        if cut.pass == Pass::Backward { head % problem.queries_per_kv_head() } else { val(0) };
+    let (sequence, k_head) = (program_id(0) / problem.heads, head / problem.queries_per_kv_head());
     let mut work = Work::new(problem, sequence, head - member, k_head);
     let (rows, columns) = rules.whole(work).extents();
     for first in (0..rows).step_by(cut.rows) {

@@ -23,7 +23,7 @@ pub(crate) struct Mask<V> {
 
 #[tlx::device]
 impl<V: Variant> Mask<V> {
-    /// The same rows for one step of the backward pass, which is of a later head.
+    /// These rows for one step of the backward pass, which is of a later head.
     pub fn of_member(mut self, member: I32) -> Self {
         self.sequence.head += member;
         if self.rules.features.registers().recomputes_bounds {
@@ -41,7 +41,7 @@ impl<V: Variant> Mask<V> {
 
     /// These rows as a tile.
     pub fn strip(self) -> Strip {
-        let (cut, group) = (self.rules.cut, self.rules.problem.group());
+        let (cut, group) = (self.rules.cut, self.rules.problem.queries_per_kv_head());
         let rows = Range { start: self.first, end: self.first + self.rows };
         let area = Area::new(self.sequence, cut.pass, rows, self.window().0);
         Strip { area, pass: cut.pass, tile_rows: self.rows, block_rows: cut.block, group }

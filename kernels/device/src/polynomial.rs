@@ -8,8 +8,8 @@ const RUN: usize = 16;
 /// Adding this rounds to a whole number, and leaves its biased exponent in the lowest bits.
 const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
 
-/// Those of 2^f for |f| <= 1/2, from the fourth power down. The relative error is below 3e-6; a
-/// cubic's 1e-4 would show in the LSE.
+/// The polynomial for 2^f for |f| <= 1/2, from the fourth power down. The relative error is below
+/// 3e-6; a cubic's 1e-4 would show in the LSE.
 const COEFFICIENTS: [f32; 5] = [0.009_582_9, 0.055_906_4, 0.240_241, 0.693_124_2, 1.0];
 
 /// `x.exp2()` for `x` below 127, with `share` of each 16 columns by a polynomial.

@@ -32,7 +32,7 @@ pub struct Sequence {
     pub shift: I32,
     /// The token of its first query if the queries are jagged, and else 0.
     pub query_offset: I32,
-    /// The same for its keys.
+    /// The token of its first key if the keys are jagged, and else 0.
     pub key_offset: I32,
 }
 
@@ -100,7 +100,7 @@ impl Visit {
         Self { block, member: val(0), idle: val(0) }
     }
 
-    /// The same block of another head of the group.
+    /// This block, of another head of the group.
     pub fn of_member(self, member: I32) -> Self {
         Self { member, ..self }
     }

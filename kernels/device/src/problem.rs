@@ -52,7 +52,7 @@ pub(crate) struct Span {
 #[tlx::device]
 impl Problem {
     /// Query heads for each key head.
-    pub(crate) fn group(self) -> I32 {
+    pub(crate) fn queries_per_kv_head(self) -> I32 {
         (self.heads.to::<u32>() / self.kv_heads.to::<u32>()).to()
     }
 
@@ -118,7 +118,7 @@ impl Span {
         [batch, head, end, len]
     }
 
-    /// The same start, with `len` rows.
+    /// A span of `len` rows from the same start.
     pub fn with_len(self, len: I32) -> Self {
         Self { end: self.end - self.len + len, len, ..self }
     }
@@ -133,7 +133,7 @@ impl Span {
         (self.batch * heads + self.head) * self.extent + self.end - self.len
     }
 
-    /// The same for keys, of which all heads may have 2^31 or more.
+    /// [`Span::index`] for keys, of which all heads may have 2^31 or more.
     pub fn wide_index(self, heads: I32) -> I64 {
         let head = self.batch.to::<i64>() * heads.to::<i64>() + self.head.to::<i64>();
         head * self.extent.to::<i64>() + (self.end - self.len).to::<i64>()

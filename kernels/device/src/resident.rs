@@ -19,7 +19,7 @@ impl<T: Factor> Resident<T> {
         self.add_dot(block, zeros([self.view.shape()[0], block.shape()[0]]))
     }
 
-    /// The same, added to `start`.
+    /// Starts `start + rows * blockᵀ`.
     pub fn add_dot(self, block: Smem<T>, start: Tile<f32>) -> InFlight {
         match self.registers {
             Some(rows) => async_dot(rows, local_trans(block), start),

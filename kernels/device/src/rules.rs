@@ -30,7 +30,7 @@ pub(crate) struct Features {
     pub has_sink: bool,
     pub drops: bool,
     pub masks: bool,
-    pub narrows: bool,
+    pub has_range: bool,
     pub lists: bool,
 }
 
@@ -50,7 +50,7 @@ impl Features {
 
     /// Whether a tile may leave out blocks that the launch's window has.
     pub fn skips(self) -> bool {
-        self.narrows || self.lists
+        self.has_range || self.lists
     }
 
     /// Whether the backward pass needs more of a score than one number until its dP arrives.
@@ -81,7 +81,7 @@ impl<V: Variant> Rules<V> {
             has_sink: variant.sink(strip.sequence).is_some(),
             drops: !variant.dropout(scores, at).is(scores),
             masks: variant.visible(at).is_some(),
-            narrows: self.own_columns(strip.area).is_some(),
+            has_range: self.own_columns(strip.area).is_some(),
             lists: variant.list(strip).is_some(),
         }
     }
@@ -124,7 +124,7 @@ impl<V: Variant> Rules<V> {
         let (Range { start, end }, has_columns) = match self.variant.list(strip) {
             Some(entries) => (entries, val(true)),
             None => {
-                let (first, last) = self.narrowed(strip);
+                let (first, last) = self.own_range(strip);
                 (
                     Range { start: first / self.cut.block, end: last / self.cut.block + 1 },
                     first <= last,
@@ -143,7 +143,7 @@ impl<V: Variant> Rules<V> {
             return visit;
         }
         if work.k.len > 0 {
-            let (mask, group) = (self.whole(work), self.problem.group());
+            let (mask, group) = (self.whole(work), self.problem.queries_per_kv_head());
             let Visit { block, member, idle } = self.variant.visit(mask.strip(), entry);
             let last = (mask.extents().1 - 1) / self.cut.block;
             visit = Visit { block: block.clamp(0, last), member: member.clamp(0, group - 1), idle };
@@ -152,7 +152,7 @@ impl<V: Variant> Rules<V> {
     }
 
     /// The first and last column of `strip` that the variant leaves to any head of the tile.
-    fn narrowed(self, strip: Strip) -> (I32, I32) {
+    fn own_range(self, strip: Strip) -> (I32, I32) {
         let Area { first_query, last_query, first_key, last_key, .. } = strip.area;
         let (heads, window) = match self.cut.pass {
             Pass::Forward => (val(1), (first_key, last_key)),

@@ -1,4 +1,9 @@
 //! The online softmax.
+//!
+//! For each row it keeps a maximum `m`, and the row sum `l = Σ 2^(s - m)` of the scores `s` so far,
+//! in powers of two. A block's weights, its P, are `2^(s - m)`. When `m` rises to `m'`, `l` and the
+//! row's output shrink by `2^(m - m')`. At the end the output is divided by `l`, and the LSE is `(m
+//! + log2 l) ln 2`.
 
 use std::f32::consts::{LN_2, LOG2_E};
 
@@ -92,7 +97,7 @@ impl Softmax {
         self.weights_by(scores, Tile::exp2)
     }
 
-    /// The same, with another way to raise 2 to a power.
+    /// [`Softmax::weights`], with another way to raise 2 to a power.
     pub(crate) fn weights_by(
         &mut self,
         scores: Tile<f32>,

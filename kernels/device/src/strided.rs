@@ -11,7 +11,7 @@ const ROWS: usize = 32;
 #[derive(Clone, Copy, Parameter, State)]
 pub(crate) struct Strided {
     data: Ptr<u16>,
-    /// Those of the first three axes.
+    /// The strides of the first three axes.
     strides: [I64; 3],
     pub heads: I32,
     pub words: I32,
@@ -19,7 +19,8 @@ pub(crate) struct Strided {
 
 #[tlx::device]
 impl Strided {
-    /// The tile of this `height` that starts at a place, and which of it lies within the words and before row `end`.
+    /// The tile of this `height` that starts at a place, and which of it lies within the words and
+    /// before row `end`.
     pub fn tile(
         self,
         (batch, head, row, word): (I32, I32, I32, I32),

@@ -46,7 +46,7 @@ pub(crate) struct Tiles<V> {
     mailbox: Ring<Buffers<i32>>,
     requests: Option<Ring<Clc>>,
     tells_sequence: bool,
-    deals_heads: bool,
+    takes_heads: bool,
 }
 
 /// One task's view of the mailbox.
@@ -67,27 +67,27 @@ pub(crate) struct Remaining {
 #[tlx::device]
 impl<V: Variant> Tiles<V> {
     pub fn new(problem: Problem, variant: V, schedule: Schedule, tiling: Tiling) -> Self {
-        Self::dealing(false, (problem, variant, schedule), tiling)
+        Self::taking_heads(false, (problem, variant, schedule), tiling)
     }
 
-    /// With `deals_heads`, one CTA gets all the keys in use of a sequence's head, tile after tile.
-    pub fn dealing(
-        deals_heads: bool,
+    /// With `takes_heads`, one CTA gets all the keys in use of a sequence's head, tile after tile.
+    pub fn taking_heads(
+        takes_heads: bool,
         (problem, variant, schedule): (Problem, V, Schedule),
         tiling: Tiling,
     ) -> Self {
         export_constant("contract", crate::CONTRACT);
         export_constant("head_dim", tiling.head_dim);
-        export_constant("tile_rows", tiling.rows * if deals_heads { RUN } else { 1 });
+        export_constant("tile_rows", tiling.rows * if takes_heads { RUN } else { 1 });
         export_constant("block_rows", tiling.block);
         export_constant("launch_control", tiling.launch_control);
-        let message = Message { problem, has_successor: deals_heads };
+        let message = Message { problem, has_successor: takes_heads };
         let mailbox = Ring::new(local_alloc(message.shape(), MAILBOX_SLOTS), tiling.readers);
         let requests = tiling.launch_control.then(|| clc_create_context(1, 1));
         let Tiling { pass, rows, block, .. } = tiling;
         let rules = Rules::new(problem, variant, Cut { pass, rows, block, passes: 1 });
         assert!(
-            !(deals_heads && rules.features.skips()),
+            !(takes_heads && rules.features.skips()),
             "a head's tiles pass dQ on by the window's blocks, so the variant may skip none"
         );
         export_constant("skips", rules.features.skips());
@@ -102,7 +102,7 @@ impl<V: Variant> Tiles<V> {
             mailbox,
             requests,
             tells_sequence,
-            deals_heads,
+            takes_heads,
         }
     }
 
@@ -111,14 +111,14 @@ impl<V: Variant> Tiles<V> {
         Self { tells_sequence: true, ..self }
     }
 
-    /// Deals each tile `passes` times in a row.
+    /// Schedules each tile `passes` times in a row.
     pub fn in_passes(mut self, passes: usize) -> Self {
         self.rules.cut.passes = passes;
         self
     }
 
     /// The role of one warp: it claims tiles, and tells the other roles all about each.
-    pub fn deal(self) {
+    pub fn schedule(self) {
         let (mut claims, mut mailbox) =
             (Claims::new(self.schedule, self.requests), self.mailbox.producer());
         let mut index = claims.next();
@@ -126,7 +126,7 @@ impl<V: Variant> Tiles<V> {
             let place = self.schedule.place(self.grid(), index);
             if place.tile >= 0 {
                 let head = self.head(place);
-                if self.deals_heads {
+                if self.takes_heads {
                     let run = self.run(head, place.tile);
                     for tile in run.start..run.end {
                         self.announce(self.cut(head, tile), &mut mailbox);
@@ -176,9 +176,9 @@ impl<V: Variant> Tiles<V> {
         self.reader().each()
     }
 
-    /// The same for a task that is none of the `readers`, and neither waits nor releases. Before each
-    /// message, it must have heard from a reader that has it; and some reader must hear from this task
-    /// before releasing it.
+    /// Each tile in turn, for a task that is none of the `readers`, and neither waits nor releases.
+    /// Before each message, it must have heard from a reader that has it; and some reader must hear
+    /// from this task before releasing it.
     pub fn follow(self) -> DeviceIter<Remaining> {
         Reader { is_follower: true, ..self.reader() }.each()
     }
@@ -192,7 +192,7 @@ impl<V: Variant> Tiles<V> {
         let Problem { batch, heads, kv_heads, q, k, .. } = self.problem;
         let costs_rise = self.tiling.pass == Pass::Forward;
         let (side, heads) = if costs_rise { (q, heads) } else { (k, kv_heads) };
-        let rows = self.tiling.rows * if self.deals_heads { RUN } else { 1 };
+        let rows = self.tiling.rows * if self.takes_heads { RUN } else { 1 };
         Grid { side, batch, heads, rows, costs_rise }
     }
 
@@ -200,8 +200,10 @@ impl<V: Variant> Tiles<V> {
     fn head(self, Place { sequence, head, .. }: Place) -> Work {
         let problem = self.problem;
         let (q_head, k_head) = match self.tiling.pass {
-            Pass::Forward => (head, (head.to::<u32>() / problem.group().to::<u32>()).to()),
-            Pass::Backward => (head * problem.group(), head),
+            Pass::Forward => {
+                (head, (head.to::<u32>() / problem.queries_per_kv_head().to::<u32>()).to())
+            }
+            Pass::Backward => (head * problem.queries_per_kv_head(), head),
         };
         let mut work = Work::new(problem, sequence, q_head, k_head);
         if !self.tells_sequence {

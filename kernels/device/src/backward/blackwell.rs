@@ -1,13 +1,13 @@
 //! Attention backward on sm_100a, with 128 keys to a CTA.
 //!
-//! | Role         | Warps | Work                                                    |
-//! |--------------|-------|---------------------------------------------------------|
-//! | `schedule`   | 1     | claims tiles                                            |
-//! | `load`       | 1     | TMA loads of K and V, and of each step's Q and dO       |
-//! | `statistics` | 1     | loads each step's LSE and delta                         |
-//! | `mma`        | 1     | issues the five products                                |
-//! | `compute`    | 2 x 4 | 64 queries each: turns Sᵀ into Pᵀ, and dPᵀ into dSᵀ     |
-//! | `drain`      | 4     | adds dQ to its sums, and stores dK and dV, by TMA       |
+//! | Role         | Warps | Work                                                |
+//! |--------------|-------|-----------------------------------------------------|
+//! | `schedule`   | 1     | claims tiles                                        |
+//! | `load`       | 1     | TMA loads of K and V, and of each step's Q and dO   |
+//! | `statistics` | 1     | loads each step's LSE and delta                     |
+//! | `mma`        | 1     | issues the five products                            |
+//! | `compute`    | 2 x 4 | 64 queries each: turns Sᵀ into Pᵀ, and dPᵀ into dSᵀ |
+//! | `drain`      | 4     | adds dQ to its sums, and stores dK and dV, by TMA   |
 //!
 //! The order of issue is dPᵀ, dV, the next step's Sᵀ, dQ, dK. So the exponentials run under three
 //! products, dSᵀ is computed under two, and dQ is read under dK. dSᵀ goes through shared memory,
@@ -18,7 +18,7 @@
 
 use tlx::*;
 
-use super::blackwell_roles::{BlackwellConfig, GROUP, KEYS, Roles};
+use super::blackwell_roles::{BlackwellConfig, KEYS, Roles, WARPGROUP_QUERIES};
 use super::{QuerySums, Steps, Tensors};
 use crate::work::Work;
 use crate::{Problem, Schedule, Variant};
@@ -41,8 +41,8 @@ pub fn blackwell<T: Half, V: Variant>(
         values: Ring::new(local_alloc([KEYS, head_dim], stages[1]), 1),
         queries: Ring::new(local_alloc([block, head_dim], stages[2]), 1),
         douts: Ring::new(local_alloc([block, head_dim], stages[3]), 1),
-        gradients: Ring::with_producers(gradients, config.groups(), 1),
-        gradient_parts: gradients.reuse([KEYS, GROUP], config.groups()),
+        gradients: Ring::with_producers(gradients, config.warpgroups(), 1),
+        gradient_parts: gradients.reuse([KEYS, WARPGROUP_QUERIES], config.warpgroups()),
     };
     pipeline.roles.start(|| pipeline.load(), || pipeline.mma(), |id| pipeline.compute(id));
 }
@@ -54,7 +54,7 @@ struct Pipeline<T: Half, V> {
     values: Ring<Buffers<T>>,
     queries: Ring<Buffers<T>>,
     douts: Ring<Buffers<T>>,
-    /// dSᵀ, and each group's part of it.
+    /// dSᵀ, and each warpgroup's part of it.
     gradients: Ring<Buffers<T>>,
     gradient_parts: Buffers<T>,
 }
@@ -82,11 +82,11 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
     }
 
     fn mma(self) {
-        let Roles { config, tiles, scores, dweights, dq, dv, dk, .. } = self.roles;
+        let Roles { config, tiles, scores, dprobs, dq, dv, dk, .. } = self.roles;
         let [mut keys, mut values, mut queries, mut douts, mut gradients] =
             [self.keys, self.values, self.queries, self.douts, self.gradients].map(Ring::consumer);
         let [mut dq, mut dv, mut dk] = [dq, dv, dk].map(Ring::producer);
-        let (mut weights, looks_ahead) = (self.roles.weights.consumer(), config.stages[2] > 1);
+        let (mut probs, looks_ahead) = (self.roles.probs.consumer(), config.stages[2] > 1);
         for work in tiles.each() {
             let k = keys.wait();
             let score = |queries: &mut Consumer<Buffers<T>>| {
@@ -98,14 +98,17 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             let dv = dv.claim();
             for step in Steps::new(tiles.rules, work).each() {
                 let (q, dout, dq) = (next_q, douts.wait(), dq.acquire());
-                product(*v, *dout, dweights);
+                product(*v, *dout, dprobs);
                 if step.is_last() {
                     v.commit();
                 }
-                for group in 0..config.groups() {
-                    let rows = dout.slice([group * GROUP, 0], [GROUP, config.head_dim]);
-                    let adds = !step.is_first() | (group > 0);
-                    self.dot(work, *weights.wait(), rows, dv.use_acc(adds));
+                for warpgroup in 0..config.warpgroups() {
+                    let rows = dout.slice(
+                        [warpgroup * WARPGROUP_QUERIES, 0],
+                        [WARPGROUP_QUERIES, config.head_dim],
+                    );
+                    let adds = !step.is_first() | (warpgroup > 0);
+                    self.dot(work, *probs.wait(), rows, dv.use_acc(adds));
                 }
                 dout.commit();
                 if step.is_last() {
@@ -142,10 +145,13 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
 
     fn compute(self, id: I32) {
         let tiles = self.roles.tiles;
-        let (mut group, mut gradients) = (self.roles.group(id), self.gradients.producer());
+        let (mut warpgroup, mut gradients) = (self.roles.warpgroup(id), self.gradients.producer());
         for work in tiles.each() {
             for step in Steps::new(tiles.rules, work).each() {
-                local_store(self.gradient_parts[id], self.roles.differentiate(&mut group, step));
+                local_store(
+                    self.gradient_parts[id],
+                    self.roles.differentiate(&mut warpgroup, step),
+                );
                 gradients.claim().publish();
             }
         }

@@ -13,14 +13,15 @@
 //! the pair adds to dQ half as often as two single CTAs would. Q and dO are therefore loaded twice:
 //! halved by rows for Sᵀ and dPᵀ, and by columns for dK and dV. So is K, by columns for dQ.
 //!
-//! CTA `r` computes dQ for the queries of group `r`, from all 256 keys, so the other group sends its
-//! dSᵀ across. The order of issue is Sᵀ, the last step's dK, dPᵀ, the last step's dQ, dV, which
-//! leaves two products' time for that. dK reads dSᵀ from tensor memory, where it lies over dPᵀ.
+//! CTA `r` computes dQ for the queries of warpgroup `r`, from all 256 keys, so the other warpgroup
+//! sends its dSᵀ across. The order of issue is Sᵀ, the last step's dK, dPᵀ, the last step's dQ, dV,
+//! which leaves two products' time for that. dK reads dSᵀ from tensor memory, where it lies over
+//! dPᵀ.
 
 use tlx::*;
 
 use super::blackwell::product;
-use super::blackwell_roles::{BlackwellConfig, GROUP, KEYS, Roles, first_key};
+use super::blackwell_roles::{BlackwellConfig, KEYS, Roles, WARPGROUP_QUERIES, first_key};
 use super::{QuerySums, Steps, Tensors};
 use crate::problem::Span;
 use crate::{Problem, Schedule, Variant};
@@ -50,17 +51,17 @@ pub fn blackwell_pair<T: Half, V: Variant>(
         Ring::loaded_by_pair(halves, 1)
     };
     let roles = Roles::new(*config, (tensors, sums), (problem, variant, schedule));
-    let gradients = local_alloc([KEYS, GROUP], OUTBOX + 1);
+    let gradients = local_alloc([KEYS, WARPGROUP_QUERIES], OUTBOX + 1);
     let pipeline = Pipeline {
         roles,
         keys: by_rows(KEYS, k),
         values: by_rows(KEYS, v),
-        queries: by_rows(GROUP, q),
-        douts: by_rows(GROUP, dout),
+        queries: by_rows(WARPGROUP_QUERIES, q),
+        douts: by_rows(WARPGROUP_QUERIES, dout),
         key_columns: by_columns(KEYS, k),
-        query_columns: by_columns(GROUP, q),
-        dout_columns: by_columns(GROUP, dout),
-        dscores: Ring::published_by_pair(roles.parts.0[1].overlay([KEYS, GROUP], 0), 1),
+        query_columns: by_columns(WARPGROUP_QUERIES, q),
+        dout_columns: by_columns(WARPGROUP_QUERIES, dout),
+        dscores: Ring::published_by_pair(roles.parts.0[1].overlay([KEYS, WARPGROUP_QUERIES], 0), 1),
         gradients,
         inbox: alloc_barriers(1, 1)[0],
         relayed: alloc_barriers(1, 1)[0],
@@ -81,7 +82,7 @@ struct Pipeline<T: Half, V> {
     key_columns: Columns<T>,
     query_columns: Columns<T>,
     dout_columns: Columns<T>,
-    /// dSᵀ for dK, with a stage for each group.
+    /// dSᵀ for dK, with a stage for each warpgroup.
     dscores: Ring<Buffers<T, Tensor>>,
     /// dSᵀ for dQ.
     gradients: Buffers<T>,
@@ -99,12 +100,12 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             [self.keys, self.values, self.queries, self.douts].map(Ring::producer);
         let [mut key_columns, mut query_columns, mut dout_columns] =
             [self.key_columns, self.query_columns, self.dout_columns].map(Ring::producer);
-        let (row, column) = (cluster_cta_rank() * GROUP, cluster_cta_rank() * COLUMNS);
+        let (row, column) = (cluster_cta_rank() * WARPGROUP_QUERIES, cluster_cta_rank() * COLUMNS);
         for work in tiles.each() {
             keys.load(k, work.k.at(work.first + first_key(), 0));
             values.load(v, work.k.at(work.first + first_key(), 0));
             for step in Steps::new(tiles.rules, work).each() {
-                let [upper, lower] = [step.row(), step.row() + GROUP];
+                let [upper, lower] = [step.row(), step.row() + WARPGROUP_QUERIES];
                 let halves = |span: Span| (span.at(upper, column), span.at(lower, column));
                 queries.load(q, step.q().at(upper + row, 0));
                 douts.load(dout, step.dout().at(upper + row, 0));
@@ -135,12 +136,12 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
 
     /// Round `i` starts step `i` and ends the step before. A cloned cursor waits without moving on.
     fn lead(self) {
-        let Roles { tiles, scores, dweights, dq, dv, dk, weights, .. } = self.roles;
+        let Roles { tiles, scores, dprobs, dq, dv, dk, probs, .. } = self.roles;
         let [mut keys, mut values, mut queries, mut douts] =
             [self.keys, self.values, self.queries, self.douts].map(Ring::consumer);
         let [mut key_columns, mut query_columns, mut dout_columns] =
             [self.key_columns, self.query_columns, self.dout_columns].map(Ring::consumer);
-        let [mut weights, mut dscores] = [weights, self.dscores].map(Ring::consumer);
+        let [mut probs, mut dscores] = [probs, self.dscores].map(Ring::consumer);
         let [mut read_scores, mut dq, mut dv, mut dk] = [scores, dq, dv, dk].map(Ring::producer);
         let mut phase = val(0);
         for work in tiles.each() {
@@ -164,7 +165,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 }
                 if starts {
                     let dout = douts.wait();
-                    product(*v, *dout, dweights);
+                    product(*v, *dout, dprobs);
                     dout.commit();
                     if is_last {
                         v.commit();
@@ -184,7 +185,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                     }
                 }
                 if starts {
-                    add_groups(&mut weights, dout_columns.wait(), *dv, ends);
+                    add_groups(&mut probs, dout_columns.wait(), *dv, ends);
                 }
                 if is_last {
                     dv.commit();
@@ -197,11 +198,12 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
 
     fn compute(self, id: I32) {
         let (tiles, rank) = (self.roles.tiles, cluster_cta_rank());
-        let (mut group, mut dscores) = (self.roles.group(id), self.dscores.lane(id, 2).producer());
+        let (mut warpgroup, mut dscores) =
+            (self.roles.warpgroup(id), self.dscores.lane(id, 2).producer());
         let (mut dq, mut is_first) = (self.roles.dq.consumer(), val(true));
         for work in tiles.each() {
             for step in Steps::new(tiles.rules, work).each() {
-                let tile = self.roles.differentiate(&mut group, step);
+                let tile = self.roles.differentiate(&mut warpgroup, step);
                 dscores.claim().write(tile);
                 if !is_first {
                     // The last step's dQ has read the gradients in both CTAs.
@@ -220,7 +222,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
     }
 }
 
-/// Adds each group's part of Pᵀ or dSᵀ times its rows of `right`, and frees that slot.
+/// Adds each warpgroup's part of Pᵀ or dSᵀ times its rows of `right`, and frees that slot.
 #[tlx::device]
 fn add_groups<T: Half>(
     left: &mut Consumer<Buffers<T, Tensor>>,

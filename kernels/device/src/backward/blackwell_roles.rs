@@ -1,18 +1,18 @@
 //! What the backward pipelines of Blackwell share: tensor memory, and the roles that work in it.
 //!
-//! | Columns | Hold                                           |
-//! |---------|------------------------------------------------|
-//! | 128     | Sᵀ, with Pᵀ over its ends                      |
-//! | 128     | dPᵀ                                            |
-//! | 2 x 128 | dV and dK                                      |
+//! | Columns | Hold                      |
+//! |---------|---------------------------|
+//! | 128     | Sᵀ, with Pᵀ over its ends |
+//! | 128     | dPᵀ                       |
+//! | 2 x 128 | dV and dK                 |
 //!
 //! dQ lies over dPᵀ in a single CTA, and over the middle of Sᵀ in a pair. Products run in the order
 //! of issue, and a commit speaks for all before it, so most slots are claimed without a wait.
 
 use tlx::*;
 
+use super::semaphores::{await_semaphore, raise_semaphore};
 use super::statistics::Statistics;
-use super::turns::{await_turn, pass_turn};
 use super::{QuerySums, Step, Steps, Tensors};
 use crate::problem::Span;
 use crate::rules::Features;
@@ -21,8 +21,8 @@ use crate::{Pass, Problem, Schedule, Variant};
 
 /// The keys of one CTA.
 pub(super) const KEYS: usize = 128;
-/// The queries of one compute group.
-pub(super) const GROUP: usize = 64;
+/// The queries of one compute warpgroup.
+pub(super) const WARPGROUP_QUERIES: usize = 64;
 /// The most columns of dK and of dV that tensor memory holds.
 const WIDEST: usize = 128;
 
@@ -74,13 +74,13 @@ impl BlackwellConfig {
         self.head_dim / self.width()
     }
 
-    /// Compute groups. Long rows leave shared memory for only one group's queries.
-    pub(super) fn groups(self) -> usize {
+    /// Compute warpgroups. Long rows leave shared memory for only one warpgroup's queries.
+    pub(super) fn warpgroups(self) -> usize {
         if self.passes() > 1 { 1 } else { 2 }
     }
 
     pub(super) fn queries(self) -> usize {
-        self.groups() * GROUP
+        self.warpgroups() * WARPGROUP_QUERIES
     }
 }
 
@@ -93,14 +93,15 @@ struct Registers {
 
 impl Registers {
     fn new(features: Features) -> Self {
-        // A heavy variant's warpgroups need what the helpers can spare, unless those look for its blocks.
+        // A heavy variant's warpgroups need what the helpers can spare, unless those look for its
+        // blocks.
         Self { helpers: if features.is_heavy() && !features.skips() { 40 } else { 56 }, drain: 152 }
     }
 }
 
 pub(super) type Sums = Buffers<f32, Tensor>;
 
-/// The buffers that the products fill or the compute groups read.
+/// The buffers that the products fill or the compute warpgroups read.
 #[derive(Clone, Copy)]
 pub(super) struct Roles<T: Half, V, I: Element = T> {
     pub config: BlackwellConfig,
@@ -108,24 +109,24 @@ pub(super) struct Roles<T: Half, V, I: Element = T> {
     sums: QuerySums,
     pub tiles: Tiles<V>,
     pub scores: Ring<Sums>,
-    /// Pᵀ, with a stage for each group.
-    pub weights: Ring<Buffers<T, Tensor>>,
-    pub dweights: Ring<Sums>,
+    /// Pᵀ, with a stage for each warpgroup.
+    pub probs: Ring<Buffers<T, Tensor>>,
+    pub dprobs: Ring<Sums>,
     pub dq: Ring<Sums>,
     pub dv: Ring<Sums>,
     pub dk: Ring<Sums>,
     pub statistics: Statistics,
-    /// Each group's part of Sᵀ, of dPᵀ and of both statistics.
+    /// Each warpgroup's part of Sᵀ, of dPᵀ and of both statistics.
     pub parts: ([Sums; 2], [Buffers<f32>; 2]),
 }
 
-/// One compute group's cursors.
+/// One compute warpgroup's cursors.
 #[derive(State)]
-pub(super) struct Group<T: Half> {
+pub(super) struct Warpgroup<T: Half> {
     id: I32,
     scores: Consumer<Sums>,
-    weights: Producer<Buffers<T, Tensor>>,
-    dweights: Consumer<Sums>,
+    probs: Producer<Buffers<T, Tensor>>,
+    dprobs: Consumer<Sums>,
     statistics: Consumer<(Buffers<f32>, Buffers<f32>)>,
 }
 
@@ -137,16 +138,20 @@ impl<T: Half, V: Variant, I: Element> Roles<T, V, I> {
         (problem, variant, schedule): (Problem, V, Schedule),
     ) -> Self {
         let BlackwellConfig { head_dim, launch_control, .. } = config;
-        let (groups, block, width) = (config.groups(), config.queries(), config.width());
-        let (pass, rows, readers) = (Pass::Backward, KEYS * cluster_size_1d(), groups + 4);
+        let (warpgroups, block, width) = (config.warpgroups(), config.queries(), config.width());
+        let (pass, rows, readers) = (Pass::Backward, KEYS * cluster_size_1d(), warpgroups + 4);
         let tiling = Tiling { pass, rows, block, head_dim, readers, launch_control };
         let tiles = Tiles::new(problem, variant, schedule, tiling).in_passes(config.passes());
 
         let storage = storage_alias_spec::<Tensor>();
-        let (p, dp) = (storage.local_alloc([KEYS, GROUP], groups), tmem_alloc([KEYS, block], 1));
-        let middle = storage.local_alloc::<f32>([KEYS, GROUP * (groups - 1).max(1)], 1);
+        let (p, dp) = (
+            storage.local_alloc([KEYS, WARPGROUP_QUERIES], warpgroups),
+            tmem_alloc([KEYS, block], 1),
+        );
+        let middle =
+            storage.local_alloc::<f32>([KEYS, WARPGROUP_QUERIES * (warpgroups - 1).max(1)], 1);
         let parts = [p.into(), middle.into()];
-        storage.set_buffer_overlap(match groups {
+        storage.set_buffer_overlap(match warpgroups {
             1 => ReuseGroup::shared(parts),
             _ => ReuseGroup::distinct(parts),
         });
@@ -163,16 +168,16 @@ impl<T: Half, V: Variant, I: Element> Roles<T, V, I> {
             tensors,
             sums,
             tiles,
-            scores: results(s, groups),
-            weights: if is_pair() { Ring::published_by_pair(p, 1) } else { Ring::new(p, 1) },
-            dweights: results(dp, groups),
+            scores: results(s, warpgroups),
+            probs: if is_pair() { Ring::published_by_pair(p, 1) } else { Ring::new(p, 1) },
+            dprobs: results(dp, warpgroups),
             dq: results(dq, 1),
             dv: results(tmem_alloc([KEYS, width], 1), 1),
             dk: results(tmem_alloc([KEYS, width], 1), 1),
-            statistics: Statistics::over((shifts, deltas), groups),
+            statistics: Statistics::over((shifts, deltas), warpgroups),
             parts: (
-                [s, dp].map(|whole| whole.reuse([KEYS, GROUP], groups)),
-                [shifts, deltas].map(|whole| whole.reuse([1, GROUP], 2 * groups)),
+                [s, dp].map(|whole| whole.reuse([KEYS, WARPGROUP_QUERIES], warpgroups)),
+                [shifts, deltas].map(|whole| whole.reuse([1, WARPGROUP_QUERIES], 2 * warpgroups)),
             ),
         }
     }
@@ -182,52 +187,52 @@ impl<T: Half, V: Variant, I: Element> Roles<T, V, I> {
         let registers = Registers::new(self.tiles.rules.features);
         async_tasks(|| {
             let helper = |name| async_task(name).warps(1).registers(registers.helpers);
-            helper("schedule").run(|| self.tiles.deal());
+            helper("schedule").run(|| self.tiles.schedule());
             helper("load").run(load);
             helper("statistics").run(|| self.statistics.load(self.tensors, self.tiles));
             helper("mma").run(mma);
-            async_task("compute").warps(4).replicate_shared(self.config.groups(), compute);
+            async_task("compute").warps(4).replicate_shared(self.config.warpgroups(), compute);
             async_task("drain").warps(4).registers(registers.drain).run(|| self.drain());
         });
     }
 
-    pub fn group(self, id: I32) -> Group<T> {
-        Group {
+    pub fn warpgroup(self, id: I32) -> Warpgroup<T> {
+        Warpgroup {
             id,
             scores: self.scores.consumer(),
-            weights: self.weights.lane(id, self.config.groups()).producer(),
-            dweights: self.dweights.consumer(),
+            probs: self.probs.lane(id, self.config.warpgroups()).producer(),
+            dprobs: self.dprobs.consumer(),
             statistics: self.statistics.ring.consumer(),
         }
     }
 
-    /// Publishes a group's part of Pᵀ, and returns its part of dSᵀ.
-    pub fn differentiate(self, group: &mut Group<T>, step: Step) -> Tile<T> {
-        let (([s, dp], [shifts, deltas]), groups) = (self.parts, self.config.groups());
-        let (statistics, slot) = (group.statistics.wait(), group.scores.wait());
-        let (id, part) = (group.id, statistics.index() * groups + group.id);
+    /// Publishes a warpgroup's part of Pᵀ, and returns its part of dSᵀ.
+    pub fn differentiate(self, warpgroup: &mut Warpgroup<T>, step: Step) -> Tile<T> {
+        let (([s, dp], [shifts, deltas]), warpgroups) = (self.parts, self.config.warpgroups());
+        let (statistics, slot) = (warpgroup.statistics.wait(), warpgroup.scores.wait());
+        let (id, part) = (warpgroup.id, statistics.index() * warpgroups + warpgroup.id);
         let mask = self.tiles.mask(step.work, first_key(), KEYS).of_member(step.member);
-        let (block, release) = (step.block * groups + id, || is_pair().then(|| slot.release()));
+        let (block, release) = (step.block * warpgroups + id, || is_pair().then(|| slot.release()));
         let dscores = match step.features.is_heavy() {
             false => {
                 let (scores, shifts) = (local_load(s[id]), || local_load(shifts[part]));
                 release();
-                let weights = mask.weigh(scores, block, shifts, self.config.polynomial);
-                group.weights.claim().write(weights.rounded);
-                let _ = group.dweights.wait();
-                weights.dscores(local_load(dp[id]), local_load(deltas[part]))
+                let probs = mask.weigh(scores, block, shifts, self.config.polynomial);
+                warpgroup.probs.claim().write(probs.rounded);
+                let _ = warpgroup.dprobs.wait();
+                probs.dscores(local_load(dp[id]), local_load(deltas[part]))
             }
             true => {
-                let _ = group.dweights.wait();
-                let [weights, dscores] = mask.in_slices(
-                    (block, GROUP),
+                let _ = warpgroup.dprobs.wait();
+                let [probs, dscores] = mask.in_slices(
+                    (block, WARPGROUP_QUERIES),
                     |slice| (slice.load(s[id]), slice.load(shifts[part])),
                     |slice, it| {
                         [it.rounded, it.dscores(slice.load(dp[id]), slice.load(deltas[part]))]
                     },
                 );
                 release();
-                group.weights.claim().write(weights);
+                warpgroup.probs.claim().write(probs);
                 dscores
             }
         };
@@ -249,18 +254,18 @@ impl<T: Half, V: Variant, I: Element> Roles<T, V, I> {
                 if step.is_last() {
                     staging.store(tensors.dv, keys, local_load(*dv.wait()));
                 }
-                // Each pass has a turn of its own, if the block has a row for it.
+                // Each pass has a semaphore of its own, if the block has a row for it.
                 let skips = step.features.skips();
-                let shares_turn = (work.out.len - step.row() == 1) & !skips;
-                let is_first_word = sums.turns.is_null() | shares_turn | skips;
+                let shares_semaphore = (work.out.len - step.row() == 1) & !skips;
+                let is_first_word = sums.turns.is_null() | shares_semaphore | skips;
                 let turns = sums.turns + select(is_first_word, 0, pass);
                 if !is_pair() {
-                    await_turn(turns, step, KEYS);
+                    await_semaphore(turns, step, KEYS);
                 }
                 let queries = (sums.span(step), step.row(), column);
                 staging.add(sums.dq_sums, queries, dq.wait());
-                if !is_pair() && !shares_turn | (pass == config.passes() - 1) {
-                    pass_turn(turns, step, KEYS);
+                if !is_pair() && !shares_semaphore | (pass == config.passes() - 1) {
+                    raise_semaphore(turns, step, KEYS);
                 }
             }
             staging.store(tensors.dk, keys, dk.wait().read() * self.tiles.problem.scale);

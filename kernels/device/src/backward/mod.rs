@@ -15,12 +15,12 @@ mod blackwell_roles;
 mod blank;
 mod hopper;
 mod mxfp8;
+mod probs;
 mod rows;
+mod semaphores;
 mod sinks;
 mod statistics;
 mod step;
-mod turns;
-mod weights;
 
 use tlx::*;
 
@@ -59,7 +59,8 @@ struct QuerySums {
     /// The batches of the sums, over which CTAs spread their additions to a shared query: a power of
     /// two. With `turns` it has one for each sequence instead.
     dq_copies: I32,
-    /// Zeros, which make the result deterministic; or null. They need a schedule with a counter.
+    /// Zeroed semaphores, which make the result deterministic; or null. They need a schedule with a
+    /// counter.
     turns: Ptr<i32>,
 }
 

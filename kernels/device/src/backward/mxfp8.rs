@@ -10,7 +10,7 @@
 
 use tlx::*;
 
-use super::blackwell_roles::{BlackwellConfig, GROUP, KEYS, Roles, Sums};
+use super::blackwell_roles::{BlackwellConfig, KEYS, Roles, Sums, WARPGROUP_QUERIES};
 use super::{QuerySums, Steps, Tensors};
 use crate::low_precision::packed::{self, HEAD_DIM, RUN};
 use crate::problem::{Side, Span};
@@ -50,10 +50,10 @@ pub fn mxfp8(
     let mut roles =
         Roles::new(BlackwellConfig::new(HEAD_DIM), (tensors, sums), (problem, Plain, schedule));
     roles.tiles = roles.tiles.with_sequences();
-    let ([spare, turns], groups) = (roles.parts.0, roles.config.groups());
+    let ([spare, turns], warpgroups) = (roles.parts.0, roles.config.warpgroups());
     let data = |stages| local_alloc([KEYS, HEAD_DIM], stages);
     let squares = |stages| (data(stages), packed::buffers(stages), packed::buffers(stages));
-    let weights = spare.reuse([KEYS, QUERIES], 1);
+    let probs = spare.reuse([KEYS, QUERIES], 1);
     let gradients = squares(1);
     let pipeline = Pipeline {
         roles,
@@ -63,10 +63,10 @@ pub fn mxfp8(
         queries: Ring::new(squares(3), 1),
         douts: Ring::new(squares(2), 1),
         products: turns.reuse([KEYS, QUERIES], 1),
-        weights: Ring::with_producers(weights, groups, 1),
-        weight_parts: spare.reuse([KEYS, GROUP], groups),
+        probs: Ring::with_producers(probs, warpgroups, 1),
+        weight_parts: spare.reuse([KEYS, WARPGROUP_QUERIES], warpgroups),
         weight_scales: packed::buffers(1),
-        gradients: Ring::with_producers(gradients, groups, 1),
+        gradients: Ring::with_producers(gradients, warpgroups, 1),
         placed: std::array::from_fn(|product| {
             [0, 4].map(|at| spare.overlay([KEYS, 4], 8 * product + at))
         }),
@@ -84,8 +84,8 @@ struct Pipeline {
     douts: Ring<Squares>,
     /// Sᵀ and dPᵀ in turn, for which the rings of `roles` signal.
     products: Sums,
-    /// Pᵀ, and each group's part of it.
-    weights: Ring<Buffers<e4m3, Tensor>>,
+    /// Pᵀ, and each warpgroup's part of it.
+    probs: Ring<Buffers<e4m3, Tensor>>,
     weight_parts: Buffers<e4m3, Tensor>,
     weight_scales: Buffers<e8m0>,
     /// dSᵀ.
@@ -114,13 +114,12 @@ impl Pipeline {
     }
 
     fn mma(self) {
-        let (Roles { tiles, scores, dweights, dq, dv, dk, .. }, to) =
-            (self.roles, self.products[0]);
+        let (Roles { tiles, scores, dprobs, dq, dv, dk, .. }, to) = (self.roles, self.products[0]);
         let [mut keys, mut queries, mut douts, mut gradients] =
             [self.keys, self.queries, self.douts, self.gradients].map(Ring::consumer);
-        let [mut scores, mut dweights, mut dq, mut dv, mut dk] =
-            [scores, dweights, dq, dv, dk].map(Ring::producer);
-        let (mut values, mut weights) = (self.values.consumer(), self.weights.consumer());
+        let [mut scores, mut dprobs, mut dq, mut dv, mut dk] =
+            [scores, dprobs, dq, dv, dk].map(Ring::producer);
+        let (mut values, mut probs) = (self.values.consumer(), self.probs.consumer());
         // Waits until a ring's latest product has been read.
         let await_read = |ring: &Producer<Sums>| _ = ring.clone().acquire();
         for work in tiles.each() {
@@ -137,10 +136,10 @@ impl Pipeline {
             for step in Steps::new(tiles.rules, work).each() {
                 let (q, dout, dq, adds) = (next_q, douts.wait(), dq.acquire(), !step.is_first());
                 self.dot(1, *v, (local_trans(dout.0), dout.1), to.use_acc(false));
-                dweights.claim().commit();
+                dprobs.claim().commit();
                 self.dot(
                     2,
-                    (*weights.wait(), self.weight_scales[0]),
+                    (*probs.wait(), self.weight_scales[0]),
                     (dout.0, dout.2),
                     dv.use_acc(adds),
                 );
@@ -148,7 +147,7 @@ impl Pipeline {
                 if step.is_last() {
                     dv.commit();
                 } else {
-                    await_read(&dweights);
+                    await_read(&dprobs);
                     next_q = score(&mut queries, &mut scores);
                 }
                 let ds = gradients.wait();
@@ -187,11 +186,10 @@ impl Pipeline {
 
     fn compute(self, id: I32) {
         let (Roles { tiles, parts: ([_, parts], [shifts, deltas]), .. }, runs) =
-            (self.roles, GROUP / RUN);
-        let [mut scores, mut dweights] =
-            [self.roles.scores, self.roles.dweights].map(Ring::consumer);
-        let (mut weights, mut gradients) = (self.weights.producer(), self.gradients.producer());
-        let (mut statistics, groups) = (self.roles.statistics.ring.consumer(), parts.stages());
+            (self.roles, WARPGROUP_QUERIES / RUN);
+        let [mut scores, mut dprobs] = [self.roles.scores, self.roles.dprobs].map(Ring::consumer);
+        let (mut probs, mut gradients) = (self.probs.producer(), self.gradients.producer());
+        let (mut statistics, warpgroups) = (self.roles.statistics.ring.consumer(), parts.stages());
         let read = |slot: FullSlot<Sums>| {
             let tile = local_load(parts[id]);
             slot.release();
@@ -202,21 +200,24 @@ impl Pipeline {
         for work in tiles.each() {
             for step in Steps::new(tiles.rules, work).each() {
                 let slot = statistics.wait();
-                let part = slot.index() * groups + id;
+                let part = slot.index() * warpgroups + id;
                 let (mask, shifts) = (tiles.mask(work, 0, KEYS), || local_load(shifts[part]));
                 let p = mask
-                    .weigh::<bf16>(read(scores.wait()), step.block * groups + id, shifts, 0)
+                    .weigh::<bf16>(read(scores.wait()), step.block * warpgroups + id, shifts, 0)
                     .factors;
                 let (data, scales) = to_mxfp8_block(p);
                 local_store(self.weight_parts[id], data);
                 scatter(self.weight_scales[0], scales, places);
-                weights.claim().publish();
-                let ds = p * (read(dweights.wait()) + local_load(deltas[part]));
+                probs.claim().publish();
+                let ds = p * (read(dprobs.wait()) + local_load(deltas[part]));
                 slot.release();
                 let ((data, scales), slot) = (to_mxfp8_32x32_block(ds), gradients.claim());
-                for group in 0..groups {
-                    if id == group {
-                        local_store(subslice(slot.0, group * GROUP, GROUP), data);
+                for warpgroup in 0..warpgroups {
+                    if id == warpgroup {
+                        local_store(
+                            subslice(slot.0, warpgroup * WARPGROUP_QUERIES, WARPGROUP_QUERIES),
+                            data,
+                        );
                     }
                 }
                 scatter(slot.1, scales, places);

@@ -21,7 +21,7 @@ pub(crate) fn sinks<V: Variant>(
     variant: V,
 ) {
     let (sequence, head) = (program_id(0) / problem.heads, program_id(0) % problem.heads);
-    let work = Work::new(problem, sequence, head, head / problem.group());
+    let work = Work::new(problem, sequence, head, head / problem.queries_per_kv_head());
     let sequence = Rules::new(problem, variant, *cut).whole(work).sequence;
     let sink = |_| variant.sink(sequence).expect("the variant has a sink").broadcast_to([1, 1]);
     let sink = differentiate(zeros([1, 1]), sink);

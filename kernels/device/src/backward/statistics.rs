@@ -38,9 +38,9 @@ impl Statistics {
         self.relay(tensors, tiles, &[], |_, _| ());
     }
 
-    /// The same, but a step's slot also says that it has a full slot in each of `blocks`.
-    /// Consumers then release only those, and may wait a step ahead: an unwritten slot follows the last.
-    /// `note` may store more for a step, whose stage it gets.
+    /// Loads each step's LSE and delta. A step's slot also says that it has a full slot in each of
+    /// `blocks`. Consumers then release only those, and may wait a step ahead: an unwritten slot
+    /// follows the last. `note` may store more for a step, whose stage it gets.
     pub fn relay<T: Half, V: Variant>(
         self,
         tensors: Tensors<T, impl Element>,

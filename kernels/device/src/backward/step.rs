@@ -39,7 +39,11 @@ impl<V: Variant> Steps<V> {
 
     pub fn count(self) -> I32 {
         let entries = self.work.last - self.work.lowest + 1;
-        if self.rules.features.lists { entries } else { entries * self.rules.problem.group() }
+        if self.rules.features.lists {
+            entries
+        } else {
+            entries * self.rules.problem.queries_per_kv_head()
+        }
     }
 }
 
@@ -80,12 +84,12 @@ impl Step {
     }
 
     fn ends_entry(self) -> Bool {
-        (self.member + 1 == self.problem.group()) | self.features.lists
+        (self.member + 1 == self.problem.queries_per_kv_head()) | self.features.lists
     }
 
     /// Its place in the order that all tiles of a sequence keep: from 1 to below 2^27.
     pub fn rank(self) -> I32 {
-        let group = self.problem.group();
+        let group = self.problem.queries_per_kv_head();
         let member = if self.features.lists { self.member } else { group - 1 - self.member };
         -(self.block * group + member) + ((1 << 27) - 1)
     }

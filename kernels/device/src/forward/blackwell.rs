@@ -1,13 +1,13 @@
 //! Attention forward on sm_100a.
 //!
-//! | Role       | Warps | Work                                                        |
-//! |------------|-------|-------------------------------------------------------------|
-//! | `schedule` | 1     | claims tiles                                                |
-//! | `load`     | 1     | TMA loads of Q, and of K and V through one ring             |
-//! | `mma`      | 1     | issues S = Q Kᵀ and O += P V for both halves of the tile    |
-//! | `softmax`  | 2 x 4 | 128 queries each: turns S into P, and writes the LSE        |
-//! | `correct`  | 4     | rescales O as maxima rise; normalises it and stages it      |
-//! | `store`    | 1     | TMA stores of the output                                    |
+//! | Role       | Warps | Work                                                     |
+//! |------------|-------|----------------------------------------------------------|
+//! | `schedule` | 1     | claims tiles                                             |
+//! | `load`     | 1     | TMA loads of Q, and of K and V through one ring          |
+//! | `mma`      | 1     | issues S = Q Kᵀ and O += P V for both halves of the tile |
+//! | `softmax`  | 2 x 4 | 128 queries each: turns S into P, and writes the LSE     |
+//! | `correct`  | 4     | rescales O as maxima rise; normalises it and stages it   |
+//! | `store`    | 1     | TMA stores of the output                                 |
 //!
 //! S and O of the two halves fill tensor memory, and each P lies over its S. The halves alternate
 //! at the tensor cores, so each one's softmax runs under the other's products, also from one tile to
@@ -133,8 +133,8 @@ pub fn blackwell<T: Half, V: Variant>(
         queries: Ring::new(local_alloc::<T>([HALF_ROWS, head_dim], halves), 1),
         blocks: Ring::new(local_alloc([KEYS, head_dim], stages), 1),
         scores: Ring::new(s, 1),
-        weights: Ring::with_producers(p, 2, 1),
-        late_weights: (early_keys < KEYS).then(|| Ring::signals(halves, 1)),
+        probs: Ring::with_producers(p, 2, 1),
+        late_probs: (early_keys < KEYS).then(|| Ring::signals(halves, 1)),
         factors: Ring::new(s.overlay([HALF_ROWS, 1], KEYS / 2), 1),
         normalisers: Ring::new(local_alloc([HALF_ROWS, 1], halves), 1),
         sums: Ring::new(o, 1),
@@ -143,7 +143,7 @@ pub fn blackwell<T: Half, V: Variant>(
     };
     async_tasks(|| {
         let helper = |name| async_task(name).warps(1).registers(registers.helpers);
-        helper("schedule").run(|| tiles.deal());
+        helper("schedule").run(|| tiles.schedule());
         helper("load").run(|| pipeline.load());
         helper("mma").run(|| pipeline.mma());
         async_task("softmax").warps(4).replicate_shared(halves, |half| pipeline.softmax(half));
@@ -163,8 +163,8 @@ struct Pipeline<T: Half, V> {
     blocks: Ring<Buffers<T>>,
     scores: Ring<Buffers<f32, Tensor>>,
     /// Full once the early keys' weights are written, and `correct` is done with O.
-    weights: Ring<Buffers<T, Tensor>>,
-    late_weights: Option<Ring>,
+    probs: Ring<Buffers<T, Tensor>>,
+    late_probs: Option<Ring>,
     /// What O is multiplied by between two products. It lies over S, beside P, because the other
     /// half's Q Kᵀ takes all of shared memory's bandwidth just then.
     factors: Ring<Buffers<f32, Tensor>>,
@@ -181,8 +181,8 @@ struct Pipeline<T: Half, V> {
 struct Rows<T: Half> {
     softmax: Normaliser,
     scores: Consumer<Buffers<f32, Tensor>>,
-    weights: Producer<Buffers<T, Tensor>>,
-    late_weights: Option<Producer>,
+    probs: Producer<Buffers<T, Tensor>>,
+    late_probs: Option<Producer>,
     factors: Producer<Buffers<f32, Tensor>>,
 }
 
@@ -211,8 +211,8 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let BlackwellConfig { head_dim, early_keys, .. } = self.config;
         let (mut scores, mut sums) = (self.scores.producer(), self.sums.producer());
         let (mut queries, mut blocks) = (self.queries.consumer(), self.blocks.consumer());
-        let mut weights = self.weights.consumer();
-        let mut late_weights = self.late_weights.map(Ring::consumer);
+        let mut probs = self.probs.consumer();
+        let mut late_probs = self.late_probs.map(Ring::consumer);
         let (mut reader, rules) = (self.tiles.reader(), self.tiles.rules);
         let mut behind = Step::none(rules.problem);
         let mut ahead = behind.next(&mut reader, rules);
@@ -223,7 +223,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 let frees = half == self.config.halves() - 1;
                 rest = blocks.clone();
                 if behind.exists() {
-                    let (v, sum, p) = (rest.wait(), own_sums.claim(), weights.wait());
+                    let (v, sum, p) = (rest.wait(), own_sums.claim(), probs.wait());
                     // An idle half's weights are 0, but that would not hide a NaN in V.
                     let (is_busy, has_sum) = match rules.features.lists {
                         true => (behind.is_busy(half), behind.has_sum(half)),
@@ -237,7 +237,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                         }
                     };
                     add(Range { start: 0, end: early_keys }, has_sum);
-                    if let Some(late) = &mut late_weights {
+                    if let Some(late) = &mut late_probs {
                         let _ = late.wait();
                         add(Range { start: early_keys, end: KEYS }, val(true));
                     }
@@ -276,8 +276,8 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let mut rows = Rows {
             softmax: Normaliser::new(rules, HALF_ROWS),
             scores: self.scores.lane(half, halves).consumer(),
-            weights: self.weights.lane(half, halves).producer(),
-            late_weights: self.late_weights.map(|ring| ring.lane(half, halves).producer()),
+            probs: self.probs.lane(half, halves).producer(),
+            late_probs: self.late_probs.map(|ring| ring.lane(half, halves).producer()),
             factors: self.factors.lane(half, halves).producer(),
         };
         for work in self.tiles.each() {
@@ -324,18 +324,18 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         if has_earlier {
             rows.factors.claim().write(factor);
         }
-        let slot = rows.weights.claim();
+        let slot = rows.probs.claim();
         let write = |softmax: &mut Normaliser, first: usize, keys: usize| {
             for first in (first..first + keys).step_by(RUN) {
                 let scores = scores.slice([0, first], [HALF_ROWS, RUN]);
                 let exp2 = |x| exp2_partly_by_polynomial(x, polynomial);
-                let weights = softmax.weights((mask, block * KEYS + first), scores, exp2);
-                local_store(subslice(*slot, first, RUN), weights.to());
+                let probs = softmax.probs((mask, block * KEYS + first), scores, exp2);
+                local_store(subslice(*slot, first, RUN), probs.to());
             }
         };
         write(&mut rows.softmax, 0, early_keys);
         slot.publish();
-        if let Some(late) = &mut rows.late_weights {
+        if let Some(late) = &mut rows.late_probs {
             write(&mut rows.softmax, early_keys, KEYS - early_keys);
             late.claim().publish();
         }
@@ -343,12 +343,12 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
 
     fn correct(self) {
         let (mut factors, mut normalisers) = (self.factors.consumer(), self.normalisers.consumer());
-        let (mut sums, mut weights) = (self.sums.consumer(), self.weights.producer());
+        let (mut sums, mut probs) = (self.sums.consumer(), self.probs.producer());
         let (mut outputs, mut open_sums) = (self.outputs.producer(), self.sums.producer());
         let (BlackwellConfig { head_dim, .. }, halves) = (self.config, self.config.halves());
         let slots = head_dim / STAGED;
         for _ in val(0)..halves {
-            weights.claim().publish();
+            probs.claim().publish();
         }
         for work in self.tiles.each() {
             for _ in 0..(work.last - work.lowest) * halves {
@@ -359,7 +359,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                         local_store(slice, local_load(slice) * factor);
                     }
                 }
-                weights.claim().publish();
+                probs.claim().publish();
             }
             for _ in val(0)..halves {
                 let (normaliser, sum) = (normalisers.wait().read(), sums.wait());
@@ -372,7 +372,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                     }
                     outputs.acquire().write(tile.to());
                 }
-                weights.claim().publish();
+                probs.claim().publish();
             }
         }
     }

@@ -1,22 +1,22 @@
 //! Attention forward on sm_90a.
 //!
-//! | Role           | Warps        | Work                                           |
-//! |----------------|--------------|------------------------------------------------|
-//! | `schedule`     | 1            | claims tiles                                   |
-//! | `load_queries` | 1            | TMA loads of Q, a tile ahead                   |
-//! | `load_blocks`  | 1            | TMA loads of K and V                           |
-//! | `attend`       | 4 each group | 64 queries each: both products and the softmax |
-//! | `store`        | 1            | TMA stores of the output                       |
+//! | Role           | Warps            | Work                                           |
+//! |----------------|------------------|------------------------------------------------|
+//! | `schedule`     | 1                | claims tiles                                   |
+//! | `load_queries` | 1                | TMA loads of Q, a tile ahead                   |
+//! | `load_blocks`  | 1                | TMA loads of K and V                           |
+//! | `attend`       | 4 each warpgroup | 64 queries each: both products and the softmax |
+//! | `store`        | 1                | TMA stores of the output                       |
 //!
 //! A step issues the scores of one block of keys and the output product of the block before, and
-//! takes the softmax while the second runs. The groups take turns to issue, so each one's softmax
+//! takes the softmax while the second runs. The warpgroups take turns to issue, so each one's softmax
 //! also runs under the others' products. The steps run on from one tile into the next, so the tensor
 //! cores do not drain between tiles; the step that ends a CTA's last tile starts an empty one.
 
 use tlx::*;
 
-use super::group::{GROUP_ROWS, Group};
 use super::normaliser::Normaliser;
+use super::warpgroup::{WARPGROUP_ROWS, Warpgroup};
 use super::{RESCALE_SLACK, Tensors};
 use crate::rules::Features;
 use crate::tiles::{Tiles, Tiling};
@@ -29,8 +29,8 @@ use crate::{Pass, Problem, Schedule, Variant};
 pub struct HopperConfig {
     /// The length of a query, a key and a value.
     pub head_dim: usize,
-    /// Groups of 64 queries in a tile: 2 or 3.
-    pub groups: usize,
+    /// Warpgroups of 64 queries in a tile: 2 or 3.
+    pub warpgroups: usize,
     /// Keys in a block.
     pub keys: usize,
     /// Blocks of keys, and blocks of values, in shared memory.
@@ -42,21 +42,21 @@ pub struct HopperConfig {
     pub staged_columns: usize,
     /// Rescales the output only when a row's maximum has risen far.
     pub lazy_rescale: bool,
-    /// Makes the groups take turns at the tensor cores.
+    /// Makes the warpgroups take turns at the tensor cores.
     pub ping_pong: bool,
 }
 
 impl HopperConfig {
     /// The fastest known choices.
     pub fn new(head_dim: usize) -> Self {
-        let (groups, keys, stages) = match head_dim {
+        let (warpgroups, keys, stages) = match head_dim {
             ..=64 => (3, 96, [4, 4]),
             65..=128 => (2, 128, [2, 2]),
             _ => (2, 64, [2, 2]),
         };
         Self {
             head_dim,
-            groups,
+            warpgroups,
             keys,
             stages,
             queries_in_registers: head_dim <= 128,
@@ -77,7 +77,7 @@ struct Registers {
 
 impl Registers {
     fn new(config: &HopperConfig, features: Features) -> Self {
-        let helpers = match config.groups {
+        let helpers = match config.warpgroups {
             // There ptxas spills the scheduler at 24, and the warpgroups can spare some.
             2 if config.head_dim > 128 && features.drops => 40,
             2 => 24,
@@ -96,8 +96,8 @@ pub fn hopper<T: Half, V: Variant>(
     variant: V,
     schedule: Schedule,
 ) {
-    let HopperConfig { head_dim, groups, keys: block, stages, .. } = *config;
-    let (rows, readers) = (groups * GROUP_ROWS, groups + 3);
+    let HopperConfig { head_dim, warpgroups, keys: block, stages, .. } = *config;
+    let (rows, readers) = (warpgroups * WARPGROUP_ROWS, warpgroups + 3);
     let tiling =
         Tiling { pass: Pass::Forward, rows, block, head_dim, readers, launch_control: false };
     let tiles = Tiles::new(problem, variant, schedule, tiling);
@@ -107,18 +107,18 @@ pub fn hopper<T: Half, V: Variant>(
         registers,
         tensors,
         tiles,
-        queries: Ring::new(local_alloc([GROUP_ROWS, head_dim], groups), 1),
-        keys: Ring::new(local_alloc([block, head_dim], stages[0]), groups),
-        values: Ring::new(local_alloc([block, head_dim], stages[1]), groups),
-        outputs: Ring::new(local_alloc([GROUP_ROWS, config.staged_columns], groups), 1),
-        turns: alloc_named_barriers(groups, 2 * 128),
+        queries: Ring::new(local_alloc([WARPGROUP_ROWS, head_dim], warpgroups), 1),
+        keys: Ring::new(local_alloc([block, head_dim], stages[0]), warpgroups),
+        values: Ring::new(local_alloc([block, head_dim], stages[1]), warpgroups),
+        outputs: Ring::new(local_alloc([WARPGROUP_ROWS, config.staged_columns], warpgroups), 1),
+        ping_pong: alloc_named_barriers(warpgroups, 2 * 128),
     };
     async_tasks(|| {
         let helper = |name| async_task(name).warps(1).registers(registers.helpers);
-        helper("schedule").run(|| tiles.deal());
+        helper("schedule").run(|| tiles.schedule());
         helper("load_queries").run(|| pipeline.load_queries());
         helper("load_blocks").run(|| pipeline.load_blocks());
-        async_task("attend").warps(4).replicate_shared(groups, |id| pipeline.attend(id));
+        async_task("attend").warps(4).replicate_shared(warpgroups, |id| pipeline.attend(id));
         helper("store").run(|| pipeline.store());
     });
 }
@@ -133,7 +133,7 @@ struct Pipeline<T: Half, V> {
     keys: Ring<Buffers<T>>,
     values: Ring<Buffers<T>>,
     outputs: Ring<Buffers<T>>,
-    turns: NamedBarriers,
+    ping_pong: NamedBarriers,
 }
 
 #[tlx::device]
@@ -143,9 +143,11 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let mut is_tile = val(true);
         while is_tile {
             let work = tiles.next();
-            for group in 0..self.config.groups {
-                queries
-                    .load(self.tensors.q, work.q().at(work.first.max(0) + group * GROUP_ROWS, 0));
+            for warpgroup in 0..self.config.warpgroups {
+                queries.load(
+                    self.tensors.q,
+                    work.q().at(work.first.max(0) + warpgroup * WARPGROUP_ROWS, 0),
+                );
             }
             is_tile = work.is_tile();
         }
@@ -171,26 +173,27 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
     }
 
     fn attend(self, id: I32) {
-        let (config, offset) = (self.config, id * GROUP_ROWS);
+        let (config, offset) = (self.config, id * WARPGROUP_ROWS);
         let slack = if config.lazy_rescale { RESCALE_SLACK } else { 0.0 };
         let rings = [self.queries, self.keys, self.values];
-        let turns = config.ping_pong.then_some(self.turns);
-        let mut group = Group::new(rings, turns, (id, config.groups), self.registers.holds_queries);
+        let ping_pong = config.ping_pong.then_some(self.ping_pong);
+        let mut warpgroup =
+            Warpgroup::new(rings, ping_pong, (id, config.warpgroups), self.registers.holds_queries);
         let mut tiles = self.tiles.reader();
-        let mut outputs = self.outputs.lane(id, config.groups).producer();
-        let (mut work, mut queries) = (tiles.next(), group.take_queries());
-        let (mut softmax, weights) = self.start_tile(work, offset, group.first_scores(queries));
-        let mut weights = weights.to::<T>();
+        let mut outputs = self.outputs.lane(id, config.warpgroups).producer();
+        let (mut work, mut queries) = (tiles.next(), warpgroup.take_queries());
+        let (mut softmax, probs) = self.start_tile(work, offset, warpgroup.first_scores(queries));
+        let mut probs = probs.to::<T>();
         while work.is_tile() {
-            let mask = self.tiles.mask(work, offset, GROUP_ROWS);
-            let mut output = zeros([GROUP_ROWS, config.head_dim]);
+            let mask = self.tiles.mask(work, offset, WARPGROUP_ROWS);
+            let mut output = zeros([WARPGROUP_ROWS, config.head_dim]);
             for entry in (work.lowest..work.last).rev() {
                 let block = self.block(work, entry);
-                let (scores, product) = group.step(queries, weights, output);
+                let (scores, product) = warpgroup.step(queries, probs, output);
                 let scores = mask.apply(scores, block);
                 let factor = softmax.raise(scores, slack);
-                let next_weights = softmax.weights((mask, block * config.keys), scores, Tile::exp2);
-                (output, weights) = (product.wait(), next_weights.to());
+                let next_probs = softmax.probs((mask, block * config.keys), scores, Tile::exp2);
+                (output, probs) = (product.wait(), next_probs.to());
                 if !config.lazy_rescale || (factor < 1.0).any_in_warp() {
                     output *= factor;
                 }
@@ -198,28 +201,28 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             if let Some(slot) = queries.slot {
                 slot.release();
             }
-            queries = group.take_queries();
-            let (scores, product) = group.step(queries, weights, output);
+            queries = warpgroup.take_queries();
+            let (scores, product) = warpgroup.step(queries, probs, output);
             let (normaliser, lse) = softmax.finish(mask);
             self.tensors.store_lse(work, offset, lse);
             work = tiles.next();
-            let (next_softmax, next_weights) = self.start_tile(work, offset, scores);
+            let (next_softmax, next_probs) = self.start_tile(work, offset, scores);
             let output = (product.wait() * normaliser).to::<T>();
-            (softmax, weights) = (next_softmax, next_weights.to());
+            (softmax, probs) = (next_softmax, next_probs.to());
             for column in (0..config.head_dim).step_by(config.staged_columns) {
                 let slot = outputs.acquire();
                 slot.write(output.slice([0, column], slot.shape()));
             }
         }
-        group.finish();
+        warpgroup.finish();
     }
 
-    /// The softmax of a group's part of a tile, and the weights of its first step.
+    /// The softmax of a warpgroup's part of a tile, and the weights of its first step.
     fn start_tile(self, work: Work, offset: I32, scores: Tile<f32>) -> (Normaliser, Tile<f32>) {
         let (mask, block) =
-            (self.tiles.mask(work, offset, GROUP_ROWS), self.block(work, work.last));
-        let (softmax, weights) = Normaliser::start(mask.rules, mask.apply(scores, block));
-        (softmax, mask.drop_out(weights, block * self.config.keys))
+            (self.tiles.mask(work, offset, WARPGROUP_ROWS), self.block(work, work.last));
+        let (softmax, probs) = Normaliser::start(mask.rules, mask.apply(scores, block));
+        (softmax, mask.drop_out(probs, block * self.config.keys))
     }
 
     fn block(self, work: Work, entry: I32) -> I32 {
@@ -227,14 +230,14 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
     }
 
     fn store(self) {
-        let HopperConfig { head_dim, groups, staged_columns, .. } = self.config;
+        let HopperConfig { head_dim, warpgroups, staged_columns, .. } = self.config;
         let mut lanes =
-            Vec::from_iter((0..groups).map(|id| self.outputs.lane(id, groups).consumer()));
+            Vec::from_iter((0..warpgroups).map(|id| self.outputs.lane(id, warpgroups).consumer()));
         for work in self.tiles.each() {
-            for group in 0..groups {
+            for warpgroup in 0..warpgroups {
                 for column in (0..head_dim).step_by(staged_columns) {
-                    let at = work.out.at(work.first + group * GROUP_ROWS, column);
-                    lanes[group].wait().store(self.tensors.out, at);
+                    let at = work.out.at(work.first + warpgroup * WARPGROUP_ROWS, column);
+                    lanes[warpgroup].wait().store(self.tensors.out, at);
                 }
             }
         }

@@ -4,9 +4,9 @@
 //! axis; one CTA for each SM is fastest.
 
 mod blackwell;
-pub(crate) mod group;
 mod hopper;
 pub(crate) mod normaliser;
+pub(crate) mod warpgroup;
 
 use tlx::*;
 

@@ -22,8 +22,8 @@ impl Normaliser {
 
     pub fn start<V: Variant>(rules: Rules<V>, scores: Tile<f32>) -> (Self, Tile<f32>) {
         let fresh = Self::new(rules, scores.shape()[0]).softmax;
-        let (softmax, weights) = fresh.map(|softmax| softmax.first_block(scores)).unzip();
-        (Self { softmax }, weights.unwrap_or(scores))
+        let (softmax, probs) = fresh.map(|softmax| softmax.first_block(scores)).unzip();
+        (Self { softmax }, probs.unwrap_or(scores))
     }
 
     pub fn raise(&mut self, scores: Tile<f32>, slack: f32) -> Tile<f32> {
@@ -34,18 +34,18 @@ impl Normaliser {
     }
 
     /// The weights of scores from `column` on, after dropout.
-    pub fn weights<V: Variant>(
+    pub fn probs<V: Variant>(
         &mut self,
         (mask, column): (Mask<V>, I32),
         scores: Tile<f32>,
         exp2: impl Fn(Tile<f32>) -> Tile<f32>,
     ) -> Tile<f32> {
-        let weights = self.softmax.as_mut().map_or(scores, |it| it.weights_by(scores, exp2));
+        let probs = self.softmax.as_mut().map_or(scores, |it| it.weights_by(scores, exp2));
         self.softmax
             .iter_mut()
             .filter(|_| mask.rules.features.registers().settles_sums)
             .for_each(Softmax::settle_sums);
-        mask.drop_out(weights, column)
+        mask.drop_out(probs, column)
     }
 
     /// The factor that normalises each row of `mask`, and its LSE, which is 0 without a softmax.

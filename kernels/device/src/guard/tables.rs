@@ -34,7 +34,7 @@ pub(crate) struct Coverage {
 pub(crate) fn tables<V: Variant>(cut: &Cut, alarm: Alarm, problem: Problem, variant: V) {
     num_warps(WARPS);
     let (index, head) = (program_id(0) / problem.heads, program_id(0) % problem.heads);
-    let work = Work::new(problem, index, head, head / problem.group());
+    let work = Work::new(problem, index, head, head / problem.queries_per_kv_head());
     let rules = Rules::new(problem, variant, *cut);
     let (sequence, worst) = (rules.whole(work).sequence, local_alloc::<i64>([1], 1)[0]);
     local_store(worst, zeros([1]));

@@ -15,7 +15,7 @@
 
 use tlx::*;
 
-use super::scales::{BlockScales, KeyScales, NarrowSoftmax, Scales, admit};
+use super::scales::{BlockScales, Fp8Softmax, KeyScales, Scales, admit};
 use super::watch::Watch;
 use super::{SCALED_ROWS, packed};
 use crate::forward::Tensors;
@@ -118,9 +118,9 @@ trait Format<T: Factor>: Copy {
     /// Runs once in the task that calls [`Format::accumulate`].
     fn prepare(self) {}
 
-    fn accumulate(self, weights: Tmem<e4m3>, v: FullSlot<Self::Blocks>, output: Sums);
+    fn accumulate(self, probs: Tmem<e4m3>, v: FullSlot<Self::Blocks>, output: Sums);
 
-    /// Those that the softmax applies.
+    /// The scales that the softmax applies, if the tensor cores apply none.
     fn scales(self) -> Option<Scales>;
 }
 
@@ -142,8 +142,8 @@ where
         async_dot(*q, local_trans(*k), scores);
     }
 
-    fn accumulate(self, weights: Tmem<e4m3>, v: FullSlot<Self::Blocks>, output: Sums) {
-        async_dot(weights, *v, output);
+    fn accumulate(self, probs: Tmem<e4m3>, v: FullSlot<Self::Blocks>, output: Sums) {
+        async_dot(probs, *v, output);
     }
 
     fn scales(self) -> Option<Scales> {
@@ -178,8 +178,8 @@ impl Format<e4m3> for Microscaled {
         local_store(self.ones[0], full(self.ones.shape(), 1.0).to());
     }
 
-    fn accumulate(self, weights: Tmem<e4m3>, v: FullSlot<Self::Blocks>, output: Sums) {
-        async_dot_scaled(weights, self.ones[0], v.0, v.1, output);
+    fn accumulate(self, probs: Tmem<e4m3>, v: FullSlot<Self::Blocks>, output: Sums) {
+        async_dot_scaled(probs, self.ones[0], v.0, v.1, output);
     }
 
     fn scales(self) -> Option<Scales> {
@@ -211,15 +211,15 @@ fn run<T: Factor, F: Format<T>, V: Variant>(
         keys: Ring::new(F::blocks(head_dim, stages), 1),
         values: Ring::new(F::blocks(head_dim, stages), 1),
         scores: tmem_alloc([ROWS, ROWS], 1),
-        turns: Ring::signals(halves, 1),
-        weights: Ring::new(tmem_alloc([ROWS, ROWS], halves), 1),
+        has_scores: Ring::signals(halves, 1),
+        probs: Ring::new(tmem_alloc([ROWS, ROWS], halves), 1),
         sums,
         slices: sums.reuse([ROWS, SLICE], halves * head_dim / SLICE),
         outputs: local_alloc([ROWS, head_dim], halves),
     };
     async_tasks(|| {
         let helper = |name| async_task(name).warps(1).registers(56);
-        helper("schedule").run(|| tiles.deal());
+        helper("schedule").run(|| tiles.schedule());
         helper("load").run(|| pipeline.load());
         helper("score").run(|| pipeline.score());
         helper("accumulate").run(|| pipeline.accumulate());
@@ -238,9 +238,9 @@ struct Pipeline<T: Factor, F: Format<T>, V> {
     values: Ring<F::Blocks>,
     scores: Buffers<f32, Tensor>,
     /// A half's slot is full while `scores` holds its S.
-    turns: Ring,
+    has_scores: Ring,
     /// A half's slot is empty once its product has finished, and O may then be used.
-    weights: Ring<Buffers<e4m3, Tensor>>,
+    probs: Ring<Buffers<e4m3, Tensor>>,
     /// O, whole and in slices.
     sums: Buffers<f32, Tensor>,
     slices: Buffers<f32, Tensor>,
@@ -277,8 +277,8 @@ impl<T: Factor, F: Format<T>, V: Variant> Pipeline<T, F, V> {
 
     fn score(self) {
         let [mut queries, mut keys] = [self.queries, self.keys].map(Ring::consumer);
-        let (mut turns, mut before) = (self.turns.producer(), self.turns.producer());
-        // The slot after a turn's own is that of the turn before.
+        let (mut has_scores, mut before) = (self.has_scores.producer(), self.has_scores.producer());
+        // A half's S may be written once the other half has read its own, whose slot is the next.
         (1..self.config.halves).for_each(|_| _ = before.claim());
         for work in self.tiles.each() {
             for entry in (work.lowest..=work.last).rev() {
@@ -286,7 +286,7 @@ impl<T: Factor, F: Format<T>, V: Variant> Pipeline<T, F, V> {
                 for _ in val(0)..self.config.halves {
                     let (q, _) = (own_queries.wait(), before.acquire());
                     F::score(q, k, self.scores[0].use_acc(false));
-                    turns.claim().commit();
+                    has_scores.claim().commit();
                     if entry == work.lowest {
                         queries.claim().commit();
                     }
@@ -297,13 +297,13 @@ impl<T: Factor, F: Format<T>, V: Variant> Pipeline<T, F, V> {
     }
 
     fn accumulate(self) {
-        let (mut values, mut weights) = (self.values.consumer(), self.weights.consumer());
+        let (mut values, mut probs) = (self.values.consumer(), self.probs.consumer());
         self.format.prepare();
         for work in self.tiles.each() {
             for entry in work.lowest..=work.last {
                 let v = values.wait();
                 for half in val(0)..self.config.halves {
-                    let p = weights.wait();
+                    let p = probs.wait();
                     self.format.accumulate(*p, v, self.sums[half].use_acc(entry > work.lowest));
                     p.commit();
                 }
@@ -314,18 +314,18 @@ impl<T: Factor, F: Format<T>, V: Variant> Pipeline<T, F, V> {
 
     fn attend(self, half: I32) {
         let (Self { config, tiles, .. }, offset) = (self, half * ROWS);
-        let mut turns = self.turns.lane(half, config.halves).consumer();
-        let mut weights = self.weights.lane(half, config.halves).producer();
+        let mut has_scores = self.has_scores.lane(half, config.halves).consumer();
+        let mut probs = self.probs.lane(half, config.halves).producer();
         let count = config.head_dim / SLICE;
         for work in tiles.each() {
             let (mask, scales) = (tiles.mask(work, offset, ROWS), self.format.scales());
-            let mut softmax = NarrowSoftmax::new(tiles.rules, scales, work, (offset, ROWS));
+            let mut softmax = Fp8Softmax::new(tiles.rules, scales, work, (offset, ROWS));
             let of_keys = scales.map(|scales| KeyScales::new(tiles.problem, scales, work));
             for entry in (work.lowest..=work.last).rev() {
                 let block = tiles.rules.visit(work, entry).block;
-                let (scales, turn) = (of_keys.map(|all| all.at(block * ROWS)), turns.wait());
+                let (scales, ready) = (of_keys.map(|all| all.at(block * ROWS)), has_scores.wait());
                 let products = local_load(self.scores[0]);
-                turn.release();
+                ready.release();
                 let of_keys = scales.map(|[of_keys, _]| of_keys);
                 let scores = softmax.scores((mask, block), products, of_keys);
                 let mut watch = Watch::new(tiles.rules, work, entry);
@@ -334,19 +334,18 @@ impl<T: Factor, F: Format<T>, V: Variant> Pipeline<T, F, V> {
                     softmax.enter(scales);
                     watch = scales.watch;
                 }
-                let (factor, slot) =
-                    (softmax.follow(scores.reduce_max(1), watch), weights.acquire());
+                let (factor, slot) = (softmax.follow(scores.reduce_max(1), watch), probs.acquire());
                 if (entry < work.last) & factor.ne(1.0).any_in_warp() {
                     for slice in half * count..(half + 1) * count {
                         local_store(self.slices[slice], local_load(self.slices[slice]) * factor);
                     }
                 }
-                slot.write(softmax.weights(scores, config.polynomial));
+                slot.write(softmax.probs(scores, config.polynomial));
             }
             let ((normaliser, lse), output) = (softmax.finish(mask), self.outputs[half]);
             self.tensors.store_lse(work, offset, lse);
             async_descriptor_store_wait(0);
-            let _ = weights.clone().acquire();
+            let _ = probs.clone().acquire();
             let width = config.head_dim.min(ROWS);
             for column in (0..config.head_dim).step_by(width) {
                 let result = local_load(subslice(self.sums[half], column, width)) * normaliser;

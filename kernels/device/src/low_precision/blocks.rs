@@ -89,7 +89,8 @@ impl Block<bf16> {
     }
 }
 
-/// Starts the roles. `find` looks a number up for each block, and `convert` fills the room for its result.
+/// Starts the roles. `find` looks a number up for each block, and `convert` fills the room for its
+/// result.
 #[tlx::device]
 pub(super) fn for_each_block<T: Element, U: Element>(
     head_dim: usize,
@@ -185,7 +186,7 @@ impl Blocks {
         Place { sequence, span, row: block * SCALED_ROWS }
     }
 
-    /// Those in the scales' `[batch, heads, blocks]`.
+    /// The indices of its scale in the scales' `[batch, heads, blocks]`.
     fn indices(self) -> [I32; 3] {
         let (outer, head) = div_rem(self.index, self.grid.heads);
         let (batch, block) = div_rem(outer, self.blocks);

@@ -9,7 +9,7 @@ use super::scales::{Run, Strided};
 use super::{SCALED_ROWS, packed};
 use crate::problem::Side;
 
-/// Those of the other format are null.
+/// The scales of the data's format. Those of the other format are null.
 #[derive(Clone, Copy, Parameter, State)]
 struct Scales {
     fp8: Strided,

@@ -1,23 +1,23 @@
 //! FP8 attention forward on sm_90a.
 //!
-//! | Role        | Warps        | Work                                                       |
-//! |-------------|--------------|------------------------------------------------------------|
-//! | `schedule`  | 1            | claims tiles                                               |
-//! | `load`      | 1            | TMA loads of Q, K and V, and each block's scales           |
-//! | `transpose` | 2 or 4       | transposes each block of V                                 |
-//! | `attend`    | 4 each group | 64 queries each: both products, the softmax and the output |
+//! | Role        | Warps            | Work                                                       |
+//! |-------------|------------------|------------------------------------------------------------|
+//! | `schedule`  | 1                | claims tiles                                               |
+//! | `load`      | 1                | TMA loads of Q, K and V, and each block's scales           |
+//! | `transpose` | 2 or 4           | transposes each block of V                                 |
+//! | `attend`    | 4 each warpgroup | 64 queries each: both products, the softmax and the output |
 //!
-//! The groups' steps are those of [`forward::hopper`](crate::forward::hopper()). Each is so short that
-//! its waits and its scalar work count, so the other roles take over what they can.
+//! The warpgroups' steps are those of [`forward::hopper`](crate::forward::hopper()). Each is so
+//! short that its waits and its scalar work count, so the other roles take over what they can.
 
 use tlx::*;
 
 use super::SCALED_ROWS;
-use super::scales::{BlockScales, KeyScales, NarrowSoftmax, Scales, admit};
+use super::scales::{BlockScales, Fp8Softmax, KeyScales, Scales, admit};
 use super::transpose::{Transposition, regroup_keys, restore_columns};
 use super::watch::Watch;
 use crate::forward::Tensors;
-use crate::forward::group::{GROUP_ROWS, Group, Product, Queries};
+use crate::forward::warpgroup::{Product, Queries, WARPGROUP_ROWS, Warpgroup};
 use crate::rules::Features;
 use crate::tiles::{Tiles, Tiling};
 use crate::work::Work;
@@ -32,8 +32,8 @@ const SLICE: usize = 64;
 pub struct HopperConfig {
     /// The length of a query, a key and a value: 64, 128 or 256.
     pub head_dim: usize,
-    /// Groups of 64 queries in a tile: 2 or 3.
-    pub groups: usize,
+    /// Warpgroups of 64 queries in a tile: 2 or 3.
+    pub warpgroups: usize,
     /// Keys in a block: 64 or 128.
     pub keys: usize,
     /// Blocks of keys, of values and of transposed values in shared memory.
@@ -43,7 +43,7 @@ pub struct HopperConfig {
     /// The keys of a block whose exponentials run under the output product before. Each takes half a
     /// register.
     pub early_keys: usize,
-    /// The warps that transpose: 2, or 4 with two groups and a head dim of 128.
+    /// The warps that transpose: 2, or 4 with two warpgroups and a head dim of 128.
     pub transposers: usize,
     /// The registers of each role but `attend`. With more, the transposers load further ahead.
     pub spare_registers: usize,
@@ -54,14 +54,14 @@ pub struct HopperConfig {
 impl HopperConfig {
     /// The default choices.
     pub fn new(head_dim: usize) -> Self {
-        let (groups, keys, stages, spare_registers) = match head_dim {
+        let (warpgroups, keys, stages, spare_registers) = match head_dim {
             ..=64 => (3, 128, [4, 3, 4], 32),
             65..=128 => (3, 64, [6, 4, 6], 32),
             _ => (2, 64, [3, 2, 3], 40),
         };
         Self {
             head_dim,
-            groups,
+            warpgroups,
             keys,
             stages,
             queries_in_registers: true,
@@ -77,7 +77,9 @@ impl HopperConfig {
     pub(crate) fn for_variant(head_dim: usize, features: Features) -> Self {
         let usual = Self::new(head_dim);
         match features.lists && head_dim <= 128 {
-            true => Self { groups: 2, keys: 128, stages: [4, 2, 4], spare_registers: 56, ..usual },
+            true => {
+                Self { warpgroups: 2, keys: 128, stages: [4, 2, 4], spare_registers: 56, ..usual }
+            }
             false => usual,
         }
     }
@@ -95,10 +97,10 @@ pub fn hopper_fp8<T: Fp8 + Factor, V: Variant>(
 ) where
     Tile<e4m3>: LeftOperand<T, InFlight>,
 {
-    let HopperConfig { head_dim, groups, keys: block, stages, transposers, .. } = *config;
+    let HopperConfig { head_dim, warpgroups, keys: block, stages, transposers, .. } = *config;
     assert!(SCALED_ROWS.is_multiple_of(block), "a block of keys has one scale");
     assert!(config.summed_keys >= block, "the sums are set aside between blocks");
-    let (rows, readers) = (groups * GROUP_ROWS, groups + 2);
+    let (rows, readers) = (warpgroups * WARPGROUP_ROWS, warpgroups + 2);
     let tiling =
         Tiling { pass: Pass::Forward, rows, block, head_dim, readers, launch_control: false };
     let tiles = Tiles::new(problem, variant, schedule, tiling).with_sequences();
@@ -112,21 +114,24 @@ pub fn hopper_fp8<T: Fp8 + Factor, V: Variant>(
         tensors,
         scales,
         tiles,
-        queries: Ring::new(local_alloc([GROUP_ROWS, head_dim], tiles_of_queries * groups), 1),
-        keys: Ring::new(local_alloc([block, head_dim], stages[0]), groups + 1),
+        queries: Ring::new(
+            local_alloc([WARPGROUP_ROWS, head_dim], tiles_of_queries * warpgroups),
+            1,
+        ),
+        keys: Ring::new(local_alloc([block, head_dim], stages[0]), warpgroups + 1),
         block_scales: local_alloc([BlockScales::FIELDS], stages[0]),
         values: Ring::new(values, 1),
-        transposed: Ring::new(transposed, groups),
+        transposed: Ring::new(transposed, warpgroups),
         transposition: Transposition::new(values, transposed, transposers),
-        outputs: local_alloc([GROUP_ROWS, head_dim], groups),
+        outputs: local_alloc([WARPGROUP_ROWS, head_dim], warpgroups),
     };
     async_tasks(|| {
         let helper = |name| async_task(name).registers(config.spare_registers);
-        helper("schedule").warps(1).run(|| tiles.deal());
+        helper("schedule").warps(1).run(|| tiles.schedule());
         helper("load").warps(1).run(|| pipeline.load());
         helper("transpose").warps(transposers).run(|| pipeline.transpose());
         let attend = async_task("attend").warps(4).recompute_indices(head_dim > 128);
-        attend.replicate_shared(groups, |id| pipeline.attend(id));
+        attend.replicate_shared(warpgroups, |id| pipeline.attend(id));
     });
 }
 
@@ -138,7 +143,7 @@ struct Pipeline<T: Factor, V> {
     tiles: Tiles<V>,
     queries: Ring<Buffers<T>>,
     keys: Ring<Buffers<T>>,
-    /// Those of each slot of `keys`.
+    /// The scales of each slot of `keys`.
     block_scales: Buffers<f32>,
     values: Ring<Buffers<T>>,
     transposed: Ring<Buffers<T>>,
@@ -155,14 +160,15 @@ where
     fn load(self) {
         let (Tensors { q, k, v, .. }, config) = (self.tensors, self.config);
         let [mut keys, mut values] = [self.keys, self.values].map(Ring::producer);
-        let lane = |id| self.queries.lane(id, config.groups).producer();
-        let mut queries = Vec::from_iter((0..config.groups).map(lane));
+        let lane = |id| self.queries.lane(id, config.warpgroups).producer();
+        let mut queries = Vec::from_iter((0..config.warpgroups).map(lane));
         let (mut tiles, mut is_tile) = (self.tiles.reader(), val(true));
         while is_tile {
             let work = tiles.next();
             is_tile = work.is_tile();
-            for group in 0..config.groups {
-                queries[group].load(q, work.q().at(work.first.max(0) + group * GROUP_ROWS, 0));
+            for warpgroup in 0..config.warpgroups {
+                queries[warpgroup]
+                    .load(q, work.q().at(work.first.max(0) + warpgroup * WARPGROUP_ROWS, 0));
             }
             let (all, mut unit) = (KeyScales::new(self.tiles.problem, self.scales, work), val(0.0));
             for entry in (work.lowest..=work.last).rev() {
@@ -198,16 +204,17 @@ where
     }
 
     fn attend(self, id: I32) {
-        let (config, offset) = (self.config, id * GROUP_ROWS);
+        let (config, offset) = (self.config, id * WARPGROUP_ROWS);
         let rings = [self.queries, self.keys, self.transposed];
-        let mut group = Group::new(rings, None, (id, config.groups), config.queries_in_registers);
+        let mut warpgroup =
+            Warpgroup::new(rings, None, (id, config.warpgroups), config.queries_in_registers);
         let mut tiles = self.tiles.reader();
-        let (mut work, mut queries) = (tiles.next(), group.take_queries());
-        let scales = BlockScales::read(self.block_scales[group.keys.peek().index()]);
-        let (mut softmax, mut weights) =
-            self.start_tile(work, offset, scales, group.first_scores(queries));
+        let (mut work, mut queries) = (tiles.next(), warpgroup.take_queries());
+        let scales = BlockScales::read(self.block_scales[warpgroup.keys.peek().index()]);
+        let (mut softmax, mut probs) =
+            self.start_tile(work, offset, scales, warpgroup.first_scores(queries));
         while work.is_tile() {
-            let mask = self.tiles.mask(work, offset, GROUP_ROWS);
+            let mask = self.tiles.mask(work, offset, WARPGROUP_ROWS);
             let mut output = Output::new(self.outputs[id]);
             let span = config.summed_keys / config.keys;
             let (mut end, mut span_end) = (work.last, work.last + 1);
@@ -216,18 +223,19 @@ where
                 for entry in (start..end).rev() {
                     let block = mask.rules.visit(work, entry).block;
                     let (scores, product, scales) =
-                        self.step(&mut group, queries, weights, output.sums);
+                        self.step(&mut warpgroup, queries, probs, output.sums);
                     let scores = softmax.scores((mask, block), scores, Some(scales.of_keys));
                     softmax.enter(scales);
                     let (early, late) = (config.early_keys, config.keys - config.early_keys);
-                    let guess =
-                        |first, keys| softmax.guess(scores.slice([0, first], [GROUP_ROWS, keys]));
+                    let guess = |first, keys| {
+                        softmax.guess(scores.slice([0, first], [WARPGROUP_ROWS, keys]))
+                    };
                     let first = (early > 0).then(|| guess(0, early));
                     output.sums = product.wait();
                     let guess =
                         concat(&Vec::from_iter(first.into_iter().chain([guess(early, late)])), 1);
                     let (watch, rescale) = (scales.watch, Output::rescale);
-                    weights =
+                    probs =
                         regroup_keys(softmax.confirm(scores, guess, watch, &mut output, rescale));
                 }
                 if start > work.lowest {
@@ -238,8 +246,8 @@ where
             if let Some(slot) = queries.slot {
                 slot.release();
             }
-            queries = group.take_queries();
-            let (scores, product, scales) = self.step(&mut group, queries, weights, output.sums);
+            queries = warpgroup.take_queries();
+            let (scores, product, scales) = self.step(&mut warpgroup, queries, probs, output.sums);
             let (normaliser, lse) = softmax.finish(mask);
             self.tensors.store_lse(work, offset, lse);
             output.sums = product.wait();
@@ -251,48 +259,48 @@ where
                 work.out.at(work.first + offset, 0),
             );
             work = tiles.next();
-            (softmax, weights) = self.start_tile(work, offset, scales, scores);
+            (softmax, probs) = self.start_tile(work, offset, scales, scores);
         }
     }
 
-    /// As [`Group::step`], with the scales of the scores. Turns at the tensor cores gain nothing here.
+    /// As [`Warpgroup::step`], with the scales of the scores. Ping-pong barriers gain nothing here.
     fn step(
         self,
-        group: &mut Group<T>,
+        warpgroup: &mut Warpgroup<T>,
         queries: Queries<T>,
-        weights: Tile<e4m3>,
+        probs: Tile<e4m3>,
         output: Tile<f32>,
     ) -> (Tile<f32>, Product<T>, BlockScales) {
-        let (values, keys) = (group.values.wait(), group.keys.claim());
+        let (values, keys) = (warpgroup.values.wait(), warpgroup.keys.claim());
         let scales = BlockScales::read(self.block_scales[keys.index()]);
         let scores = queries.rows.dot(*keys);
-        let output = async_dot(weights, local_trans(*values), output);
+        let output = async_dot(probs, local_trans(*values), output);
         let scores = async_dot_wait(1, scores);
         keys.release();
         (scores, Product { output, values }, scales)
     }
 
-    /// The softmax of a group's part of a tile, and the weights of its first step.
+    /// The softmax of a warpgroup's part of a tile, and the weights of its first step.
     fn start_tile(
         self,
         work: Work,
         offset: I32,
         scales: BlockScales,
         scores: Tile<f32>,
-    ) -> (NarrowSoftmax, Tile<e4m3>) {
+    ) -> (Fp8Softmax, Tile<e4m3>) {
         let rules = self.tiles.rules;
-        let mut softmax = NarrowSoftmax::new(rules, Some(self.scales), work, (offset, GROUP_ROWS));
+        let mut softmax = Fp8Softmax::new(rules, Some(self.scales), work, (offset, WARPGROUP_ROWS));
         softmax.enter(scales);
-        let mask = self.tiles.mask(work, offset, GROUP_ROWS);
+        let mask = self.tiles.mask(work, offset, WARPGROUP_ROWS);
         let block = rules.visit(work, work.last).block;
         let scores = softmax.scores((mask, block), scores, Some(scales.of_keys));
         let _ = softmax.raise(scores);
-        let weights = regroup_keys(softmax.weights(scores, 0));
-        (softmax, weights)
+        let probs = regroup_keys(softmax.probs(scores, 0));
+        (softmax, probs)
     }
 }
 
-/// A group's output, in two parts. Hopper adds FP8 products with about 14 bits, and drops the rest
+/// A warpgroup's output, in two parts. Hopper adds FP8 products with about 14 bits, and drops the rest
 /// of each, so a sum of thousands would lose most of its later terms. Its leading bits therefore wait
 /// in the buffer through which it will leave.
 #[derive(Clone, Copy, State)]
@@ -307,7 +315,7 @@ struct Output {
 #[tlx::device]
 impl Output {
     fn new(aside: Smem<bf16>) -> Self {
-        let (sums, factor) = (zeros(aside.shape()), full([GROUP_ROWS, 1], 1.0));
+        let (sums, factor) = (zeros(aside.shape()), full([WARPGROUP_ROWS, 1], 1.0));
         Self { sums, aside, has_aside: val(false), factor }
     }
 
@@ -321,7 +329,7 @@ impl Output {
         let mut slices = Vec::<Tile<f32>>::new();
         // A branch for each slice keeps ptxas from loading more than the registers hold.
         for column in (0..self.sums.shape()[1]).step_by(SLICE) {
-            let mut slice = self.sums.slice([0, column], [GROUP_ROWS, SLICE]);
+            let mut slice = self.sums.slice([0, column], [WARPGROUP_ROWS, SLICE]);
             if self.has_aside {
                 let aside = local_load(subslice(self.aside, column, SLICE));
                 slice = aside.to::<f32>().mul_add(self.factor, slice);

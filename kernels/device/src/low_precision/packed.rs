@@ -35,7 +35,8 @@ pub(crate) fn places(first: I32, runs: usize) -> Tile<i32> {
     row % RUN * 16 + row / RUN * 4 + run
 }
 
-/// The same among the scales of the transposed matrix, if each square of 32 by 32 has one scale.
+/// The byte of each such scale among the scales of the transposed matrix, if each square of 32 by
+/// 32 has one scale.
 pub(crate) fn transposed_places(first: I32, runs: usize) -> Tile<i32> {
     let (row, run) = indices(first, runs);
     row % RUN * 16 + run * 4 + row / RUN

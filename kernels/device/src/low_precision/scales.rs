@@ -106,7 +106,7 @@ pub(super) struct BlockScales {
     pub of_keys: F32,
     /// The scale of the values, as a power of two.
     pub unit: F32,
-    /// That over the block before's, as a power of two and as a factor.
+    /// The values' scale divided by the previous block's: its log2, and the ratio itself.
     growth: [F32; 2],
     pub watch: Watch,
 }
@@ -161,7 +161,7 @@ pub(super) fn admit(features: Features) {
 
 /// A softmax whose weights are rounded to `e4m3`.
 #[derive(Clone, Copy, State)]
-pub(super) struct NarrowSoftmax {
+pub(super) struct Fp8Softmax {
     softmax: Softmax,
     /// The problem's scale times that of the queries.
     scale: F32,
@@ -172,7 +172,7 @@ pub(super) struct NarrowSoftmax {
 }
 
 #[tlx::device]
-impl NarrowSoftmax {
+impl Fp8Softmax {
     /// For `rows` queries of a tile from `offset` on, which lie in one block.
     pub fn new<V: Variant>(
         rules: Rules<V>,
@@ -251,25 +251,25 @@ impl NarrowSoftmax {
         rescale: fn(&mut S, Tile<f32>),
     ) -> Tile<e4m3> {
         let shape = [guess.shape()[0], guess.shape()[1] / CHECKED];
-        let round_and_add = |weights: Tile<f32>| {
-            let parts = (0..CHECKED).map(|part| weights.slice([0, part * shape[1]], shape));
-            (weights.to::<e4m3>(), parts.reduce(|a, b| a + b).expect("there are parts"))
+        let round_and_add = |probs: Tile<f32>| {
+            let parts = (0..CHECKED).map(|part| probs.slice([0, part * shape[1]], shape));
+            (probs.to::<e4m3>(), parts.reduce(|a, b| a + b).expect("there are parts"))
         };
-        let (mut weights, mut sums) = round_and_add(guess);
+        let (mut probs, mut sums) = round_and_add(guess);
         if (sums > (LIFT + SLACK).exp2()).any_in_warp() | watch.may_fall(self.softmax) {
             let highest = scores.reduce_max(1);
             let rises = self.softmax.powers(highest) > LIFT + SLACK;
             if (rises | (watch.fall(self.softmax, highest) > 0.0)).any_in_warp() {
                 rescale(earlier, self.follow(highest, watch));
-                (weights, sums) = round_and_add(self.guess(scores));
+                (probs, sums) = round_and_add(self.guess(scores));
             }
         }
         self.softmax.add(sums);
-        weights
+        probs
     }
 
     /// The weights of `scores`, of which `polynomial` in 16 do without the special-function unit.
-    pub fn weights(&mut self, scores: Tile<f32>, polynomial: usize) -> Tile<e4m3> {
+    pub fn probs(&mut self, scores: Tile<f32>, polynomial: usize) -> Tile<e4m3> {
         self.softmax.weights_by(scores, |x| exp2_partly_by_polynomial(x, polynomial)).to()
     }
 

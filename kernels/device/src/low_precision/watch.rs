@@ -48,8 +48,8 @@ impl Watch {
         Self { ample: to_come * AMPLE, floor: select(is_due, val(FAINT), f32::NEG_INFINITY) }
     }
 
-    /// The same if the scale of the values, which multiplies the weights, has grown by `2^growth`.
-    /// The maximum may then be that of values which no row attends to.
+    /// The watch for a block where the scale of the values, which multiplies the weights, has grown
+    /// by `2^growth`. The maximum may then be that of values which no row attends to.
     pub fn after(self, growth: F32) -> Self {
         Self { floor: select(growth < -STEEP, FALLEN, self.floor), ..self }
     }

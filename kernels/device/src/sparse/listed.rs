@@ -50,8 +50,8 @@ impl<V: Variant, const UNION: bool> Variant for Listed<V, UNION> {
 
     fn list(self, strip: Strip) -> Option<Range<I32>> {
         let skips = || {
-            let narrows = self.own.keys(strip.area).or(self.own.queries(strip.area)).is_some();
-            narrows || self.own.list(strip).is_some()
+            let has_range = self.own.keys(strip.area).or(self.own.queries(strip.area)).is_some();
+            has_range || self.own.list(strip).is_some()
         };
         assert!(
             self.masks(strip.area) || !dry_run(skips),

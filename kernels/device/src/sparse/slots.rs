@@ -43,8 +43,8 @@ impl Slots {
             sequence = grid.sequence_of(slot);
         }
         let (q_head, k_head) = match pass {
-            Pass::Forward => (head, head / problem.group()),
-            Pass::Backward => (head * problem.group(), head),
+            Pass::Forward => (head, head / problem.queries_per_kv_head()),
+            Pass::Backward => (head * problem.queries_per_kv_head(), head),
         };
         let mut work = Work::new(problem, sequence, q_head, k_head);
         let (tile, (rows, _)) =

@@ -18,7 +18,7 @@ pub(super) fn companions<V: Variant>(key: &KernelKey, pass: &Kernel) -> Companio
     let cut = cut(key, pass);
     let features = features::<V>(&cut);
     let mut all = of_arguments::<V>(key, pass);
-    if features.masks || features.narrows {
+    if features.masks || features.has_range {
         all.push((Companion::Audit, audit::<V>(&cut)));
     }
     all
@@ -31,7 +31,7 @@ pub(super) fn sparse_companions<V: Variant>(key: &KernelKey, pass: &Kernel) -> C
     all
 }
 
-/// Those that check a variant's tables, or add to their gradients.
+/// The companions that check a variant's tables, or add to their gradients.
 fn of_arguments<V: Variant>(key: &KernelKey, pass: &Kernel) -> Companions {
     let (cut, mut all) = (cut(key, pass), Vec::new());
     match cut.pass {

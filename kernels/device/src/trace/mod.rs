@@ -41,8 +41,8 @@ pub fn kernels<T: Half, V: Variant>(name: &str, head_dim: usize) -> Vec<Member> 
     all
 }
 
-/// What [`kernels`] lacks for calls that also give blocks. `head_dim` is 64 or 128. Blackwell's backward
-/// pass is always built for 128, so one call serves each type.
+/// What [`kernels`] lacks for calls that also give blocks. `head_dim` is 64 or 128. Blackwell's
+/// backward pass is always built for 128, so one call serves each type.
 pub fn sparse_kernels<T: Half, V: Variant>(name: &str, head_dim: usize) -> Vec<Member> {
     catalogue::sparse(Some(name), dtype::<T>(), head_dim).iter().flat_map(sparse::<T, V>).collect()
 }
@@ -87,7 +87,7 @@ fn sparse<T: Half, V: Variant>(entry @ (key, arch): &Entry) -> Vec<Member> {
         (Role::Forward, Arch::Sm90a) => {
             let usual = forward::HopperConfig::new(head_dim);
             forward::hopper::<T, Listed<V, false>>(&forward::HopperConfig {
-                groups: 2,
+                warpgroups: 2,
                 keys: BLOCK,
                 ..usual
             })

@@ -1,14 +1,14 @@
 //! Attention backward on sm_90a.
 //!
-//! | Role         | Warps | Work                                              |
-//! |--------------|-------|---------------------------------------------------|
-//! | `schedule`   | 1     | claims tiles                                      |
-//! | `load`       | 1     | TMA loads of K and V, and of each step's Q and dO |
-//! | `statistics` | 1     | loads each step's LSE and delta                   |
-//! | two groups   | 2 x 4 | the five products, and the arithmetic between     |
-//! | `store`      | 1     | adds dQ to its sums, and stores dK and dV, by TMA |
+//! | Role           | Warps | Work                                              |
+//! |----------------|-------|---------------------------------------------------|
+//! | `schedule`     | 1     | claims tiles                                      |
+//! | `load`         | 1     | TMA loads of K and V, and of each step's Q and dO |
+//! | `statistics`   | 1     | loads each step's LSE and delta                   |
+//! | two warpgroups | 2 x 4 | the five products, and the arithmetic between     |
+//! | `store`        | 1     | adds dQ to its sums, and stores dK and dV, by TMA |
 //!
-//! How the groups share the work depends on the head dim: see `narrow` and `wide`. A group's
+//! How the warpgroups share the work depends on the head dim: see `narrow` and `wide`. A warpgroup's
 //! products, loads and waits pass through one queue in order, so the length of its step is the bound.
 
 mod narrow;
@@ -22,14 +22,14 @@ use self::registers::Registers;
 use self::short::Finisher;
 pub use self::short::hopper_short;
 use super::rows::shuffle_columns;
+use super::semaphores::{await_semaphore, raise_semaphore};
 use super::statistics::{Rows, Statistics};
-use super::turns::{await_turn, pass_turn};
 use super::{QuerySums, Step, Steps, Tensors};
 use crate::tiles::{Tiles, Tiling};
 use crate::work::Work;
 use crate::{Pass, Problem, Schedule, Variant};
 
-const GROUPS: usize = 2;
+const WARPGROUPS: usize = 2;
 /// The rows of a product.
 const ROWS: usize = 64;
 
@@ -58,12 +58,12 @@ impl HopperConfig {
 
     /// Keys in a tile.
     fn keys(self) -> usize {
-        if self.is_wide() { ROWS } else { GROUPS * ROWS }
+        if self.is_wide() { ROWS } else { WARPGROUPS * ROWS }
     }
 
-    /// Queries in a block, which leaves each group at least 64 x 64 of its dQ.
+    /// Queries in a block, which leaves each warpgroup at least 64 x 64 of its dQ.
     fn queries(self) -> usize {
-        ROWS.max(GROUPS * ROWS * ROWS / self.head_dim)
+        ROWS.max(WARPGROUPS * ROWS * ROWS / self.head_dim)
     }
 }
 
@@ -99,22 +99,22 @@ fn run<T: Half, V: Variant>(
     assert!(config.is_wide() || stages[2] == stages[3], "a slot of Q also frees one of dO");
     assert!(config.is_wide() || stages[2] >= 2, "a step waits for the next one's Q");
     let (rows, block) = (config.keys(), config.queries());
-    let readers = if config.is_wide() { GROUPS + 3 } else { 3 };
+    let readers = if config.is_wide() { WARPGROUPS + 3 } else { 3 };
     let tiling =
         Tiling { pass: Pass::Backward, rows, block, head_dim, readers, launch_control: false };
-    let tiles = Tiles::dealing(matches!(dq, Destination::Finished(_)), arguments, tiling);
-    let sums = local_alloc::<f32>([ROWS, ROWS], GROUPS);
+    let tiles = Tiles::taking_heads(matches!(dq, Destination::Finished(_)), arguments, tiling);
+    let sums = local_alloc::<f32>([ROWS, ROWS], WARPGROUPS);
     let roles = Roles {
         config: *config,
         registers: Registers::new(config, tiles.rules.features),
         tensors,
         dq,
         tiles,
-        keys: Ring::new(local_alloc([rows, head_dim], stages[0]), GROUPS),
+        keys: Ring::new(local_alloc([rows, head_dim], stages[0]), WARPGROUPS),
         values: Ring::new(local_alloc([ROWS, head_dim], stages[1] * rows / ROWS), 1),
-        queries: Ring::new(local_alloc([block, head_dim], stages[2]), GROUPS),
-        douts: Ring::new(local_alloc([block, head_dim], stages[3]), GROUPS),
-        statistics: Statistics::new(block, GROUPS),
+        queries: Ring::new(local_alloc([block, head_dim], stages[2]), WARPGROUPS),
+        douts: Ring::new(local_alloc([block, head_dim], stages[3]), WARPGROUPS),
+        statistics: Statistics::new(block, WARPGROUPS),
         results: Ring::new((sums, sums.overlay([ROWS, head_dim.min(2 * ROWS)], 0)), 1),
     };
     assert!(
@@ -127,7 +127,7 @@ fn run<T: Half, V: Variant>(
 /// A slot for results holds 64 columns of dQ, or up to 128 of dK or dV.
 type Results<T> = (Buffers<f32>, Buffers<T>);
 
-/// What the groups share with the other roles.
+/// What the warpgroups share with the other roles.
 #[derive(Clone, Copy)]
 struct Roles<T: Half, V> {
     config: HopperConfig,
@@ -136,16 +136,16 @@ struct Roles<T: Half, V> {
     dq: Destination<T>,
     tiles: Tiles<V>,
     keys: Ring<Buffers<T>>,
-    /// A slot has 64 rows, which one group reads.
+    /// A slot has 64 rows, which one warpgroup reads.
     values: Ring<Buffers<T>>,
     queries: Ring<Buffers<T>>,
     douts: Ring<Buffers<T>>,
     statistics: Statistics,
-    /// A slot for each group.
+    /// A slot for each warpgroup.
     results: Ring<Results<T>>,
 }
 
-/// One group's ends of those rings.
+/// One warpgroup's ends of those rings.
 #[derive(State)]
 struct Cursors<T: Half> {
     keys: Consumer<Buffers<T>>,
@@ -156,11 +156,11 @@ struct Cursors<T: Half> {
     results: Producer<Results<T>>,
 }
 
-/// The store role's ends of the groups' slots.
+/// The store role's ends of the warpgroups' slots.
 #[derive(State)]
-struct Outbox<T: Half>([Consumer<Results<T>>; GROUPS]);
+struct Outbox<T: Half>([Consumer<Results<T>>; WARPGROUPS]);
 
-/// Which group fills a slot, and its first row and column within a block or a tile.
+/// Which warpgroup fills a slot, and its first row and column within a block or a tile.
 type Corner = (usize, usize, usize);
 
 #[tlx::device]
@@ -168,7 +168,7 @@ impl<T: Half, V: Variant> Roles<T, V> {
     /// Starts the roles of one warp. `load` and `store` are the last two.
     fn start_helpers(self, load: impl Fn(), store: impl Fn()) {
         let helper = |name| async_task(name).warps(1).registers(self.registers.helpers);
-        helper("schedule").run(|| self.tiles.deal());
+        helper("schedule").run(|| self.tiles.schedule());
         // Each wait lengthens a narrow step, so its statistics also speak for its Q and dO.
         let relayed = if self.config.is_wide() { vec![] } else { vec![self.queries, self.douts] };
         helper("statistics").run(|| {
@@ -220,46 +220,46 @@ impl<T: Half, V: Variant> Roles<T, V> {
         }
     }
 
-    fn values_of(self, group: impl IntoI32) -> Ring<Buffers<T>> {
-        if self.config.is_wide() { self.values } else { self.values.lane(group, GROUPS) }
+    fn values_of(self, warpgroup: impl IntoI32) -> Ring<Buffers<T>> {
+        if self.config.is_wide() { self.values } else { self.values.lane(warpgroup, WARPGROUPS) }
     }
 
     fn steps(self, work: Work) -> DeviceIter<Steps<V>> {
         Steps::new(self.tiles.rules, work).each()
     }
 
-    fn cursors(self, group: impl IntoI32 + Copy) -> Cursors<T> {
+    fn cursors(self, warpgroup: impl IntoI32 + Copy) -> Cursors<T> {
         Cursors {
             keys: self.keys.consumer(),
-            values: self.values_of(group).consumer(),
+            values: self.values_of(warpgroup).consumer(),
             queries: self.queries.consumer(),
             douts: self.douts.consumer(),
             statistics: self.statistics.ring.consumer(),
-            results: self.results.lane(group, GROUPS).producer(),
+            results: self.results.lane(warpgroup, WARPGROUPS).producer(),
         }
     }
 
     fn outbox(self) -> Outbox<T> {
-        Outbox([0, 1].map(|group: usize| self.results.lane(group, GROUPS).consumer()))
+        Outbox([0, 1].map(|warpgroup: usize| self.results.lane(warpgroup, WARPGROUPS).consumer()))
     }
 
     /// Adds a step's dQ to its sums in its turn, or stores it if it is finished.
     fn send_dq(self, outbox: &mut Outbox<T>, step: Step, corners: &[Corner]) {
         match self.dq {
             Destination::Sums(sums) => {
-                await_turn(sums.turns, step, self.config.keys());
+                await_semaphore(sums.turns, step, self.config.keys());
                 let to = sums.dq_sums.store_reduce(StoreReduce::Add);
-                for &(group, row, column) in corners.iter() {
+                for &(warpgroup, row, column) in corners.iter() {
                     let at = sums.span(step).at(step.row() + row, column);
-                    outbox.store(group, to, |slot| slot.0, at);
+                    outbox.store(warpgroup, to, |slot| slot.0, at);
                 }
-                pass_turn(sums.turns, step, self.config.keys());
+                raise_semaphore(sums.turns, step, self.config.keys());
             }
             Destination::Finished(finisher) => {
                 if short::is_final(step) {
-                    for &(group, row, column) in corners.iter() {
+                    for &(warpgroup, row, column) in corners.iter() {
                         let at = step.dout().at(step.row() + row, column);
-                        outbox.store(group, finisher.dq, |slot| subslice(slot.1, 0, ROWS), at);
+                        outbox.store(warpgroup, finisher.dq, |slot| subslice(slot.1, 0, ROWS), at);
                     }
                 }
             }
@@ -267,22 +267,28 @@ impl<T: Half, V: Variant> Roles<T, V> {
     }
 
     /// Stores a slot of a tile's dK or dV.
-    fn store(self, outbox: &mut Outbox<T>, work: Work, to: Desc<T>, (group, row, column): Corner) {
+    fn store(
+        self,
+        outbox: &mut Outbox<T>,
+        work: Work,
+        to: Desc<T>,
+        (warpgroup, row, column): Corner,
+    ) {
         let at = self.tensors.dk_span(work).at(work.first + row, column);
-        outbox.store(group, to, |slot| slot.1, at);
+        outbox.store(warpgroup, to, |slot| slot.1, at);
     }
 }
 
 impl<T: Half> Outbox<T> {
-    /// Stores a `part` of the group's next slot.
+    /// Stores a `part` of the warpgroup's next slot.
     fn store<E: Element>(
         &mut self,
-        group: usize,
+        warpgroup: usize,
         to: Desc<E>,
         part: impl Fn((Smem<f32>, Smem<T>)) -> Smem<E>,
         at: Ragged,
     ) {
-        let slot = self.0[group].wait();
+        let slot = self.0[warpgroup].wait();
         async_descriptor_store(to, part(*slot), at);
         async_descriptor_store_wait(0);
         slot.release();
@@ -296,7 +302,7 @@ impl<T: Half> Cursors<T> {
         fill_with_dq(self.results.acquire(), dq);
     }
 
-    /// The same for up to 128 columns of dK or dV.
+    /// Hands up to 128 columns of dK or dV to the store role.
     fn stage(&mut self, rounded: Tile<T>) {
         let slot = self.results.acquire();
         local_store(slot.1, rounded);

@@ -1,23 +1,23 @@
-//! Head dims up to 128: each group takes 64 of a tile's keys.
+//! Head dims up to 128: each warpgroup takes 64 of a tile's keys.
 //!
 //! A step computes Sᵀ = K Qᵀ and dPᵀ = V dOᵀ. Pᵀ and dSᵀ then feed dV and dK from registers. dSᵀ also
-//! goes to shared memory, where both groups' parts meet, and each computes half of dQ from it.
+//! goes to shared memory, where both warpgroups' parts meet, and each computes half of dQ from it.
 //!
-//! That half is computed a step late, so that no group waits for the other and one's arithmetic runs
-//! under the other's products. A group hands over its dSᵀ only once it has read the one before, so
-//! that also frees the other slot. Likewise a tile's results leave during the first step of the next,
-//! one at a time. A CTA's first step finds the results of no tile, which are dropped.
+//! That half is computed a step late, so that no warpgroup waits for the other and one's arithmetic
+//! runs under the other's products. A warpgroup hands over its dSᵀ only once it has read the one
+//! before, so that also frees the other slot. Likewise a tile's results leave during the first step
+//! of the next, one at a time. A CTA's first step finds the results of no tile, which are dropped.
 //!
-//! Each signal lengthens a step, so a group sends and awaits few. A step's statistics speak for its Q,
-//! its dO and its tile's message, and the release of Q frees dO and the statistics too.
+//! Each signal lengthens a step, so a warpgroup sends and awaits few. A step's statistics speak for
+//! its Q, its dO and its tile's message, and the release of Q frees dO and the statistics too.
 //!
-//! Both groups and all steps share one copy of the code. With more, short tiles would spend a quarter
-//! of their time waiting for instructions.
+//! Both warpgroups and all steps share one copy of the code. With more, short tiles would spend a
+//! quarter of their time waiting for instructions.
 
 use tlx::*;
 
 use super::short::Route;
-use super::{Corner, Cursors, GROUPS, ROWS, Roles, fill_with_dq};
+use super::{Corner, Cursors, ROWS, Roles, WARPGROUPS, fill_with_dq};
 use crate::Variant;
 use crate::backward::statistics::Rows;
 use crate::backward::{Step, Steps};
@@ -27,45 +27,45 @@ use crate::resident::Resident;
 #[derive(Clone, Copy)]
 struct Pipeline<T: Half, V> {
     roles: Roles<T, V>,
-    /// dSᵀ, with the rows of one group above the other's.
+    /// dSᵀ, with the rows of one warpgroup above the other's.
     dscores: Ring<Buffers<T>>,
 }
 
 #[derive(State)]
-struct Group<T: Half> {
+struct Warpgroup<T: Half> {
     id: I32,
     cursors: Cursors<T>,
     own_dscores: Producer<Buffers<T>>,
     dscores: Consumer<Buffers<T>>,
-    /// Those of the next step.
+    /// The LSE and delta of the next step.
     statistics: FullSlot<Rows>,
-    /// That of the step before.
+    /// The K of the step before.
     earlier_k: FullSlot<Buffers<T>>,
     /// Until a tile's first step, those of the tile before.
     dk: Tile<f32>,
     dv: Tile<f32>,
 }
 
-/// What a group holds for a tile.
+/// What a warpgroup holds for a tile.
 #[derive(Clone, Copy, State)]
 struct KeyTile<T: Half, V> {
     k: FullSlot<Buffers<T>>,
     v: FullSlot<Buffers<T>>,
-    /// The group's rows of both.
+    /// The warpgroup's rows of both.
     own: [Resident<T>; 2],
     mask: Mask<V>,
 }
 
 #[tlx::device]
 pub(super) fn run<T: Half, V: Variant>(roles: Roles<T, V>) {
-    let buffers = local_alloc([GROUPS * ROWS, roles.config.queries()], 2);
-    let dscores = Ring::with_producers(buffers, GROUPS, GROUPS);
+    let buffers = local_alloc([WARPGROUPS * ROWS, roles.config.queries()], 2);
+    let dscores = Ring::with_producers(buffers, WARPGROUPS, WARPGROUPS);
     let pipeline = Pipeline { roles, dscores };
     async_tasks(|| {
         roles.start_helpers(|| pipeline.load(), || pipeline.store());
         let compute =
             async_task("compute").warps(4).recompute_indices(roles.registers.recomputes_indices);
-        compute.replicate_shared(GROUPS, |id| pipeline.compute(id));
+        compute.replicate_shared(WARPGROUPS, |id| pipeline.compute(id));
     });
 }
 
@@ -83,40 +83,41 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let mut cursors = roles.cursors(id);
         let (statistics, earlier_k) = (cursors.statistics.wait(), cursors.keys.claim());
         let [dk, dv] = [(); 2].map(|_| zeros([ROWS, config.head_dim]));
-        let mut group = Group { id, cursors, own_dscores, dscores, statistics, earlier_k, dk, dv };
-        group.own_dscores.claim().publish();
+        let mut warpgroup =
+            Warpgroup { id, cursors, own_dscores, dscores, statistics, earlier_k, dk, dv };
+        warpgroup.own_dscores.claim().publish();
         for work in roles.tiles.follow() {
-            let (k, v) = (group.cursors.keys.wait(), group.cursors.values.wait());
-            let own = [k.part(0, GROUPS, id), *v]
+            let (k, v) = (warpgroup.cursors.keys.wait(), warpgroup.cursors.values.wait());
+            let own = [k.part(0, WARPGROUPS, id), *v]
                 .map(|rows| Resident::new(rows, roles.registers.holds_keys));
             let tile = KeyTile { k, v, own, mask: roles.tiles.mask(work, id * ROWS, ROWS) };
             let mut steps = Steps::new(roles.tiles.rules, work);
             let (mut is_first, mut has_more) = (val(true), val(true));
             while has_more {
-                self.step(&mut group, tile, steps.item(), is_first);
+                self.step(&mut warpgroup, tile, steps.item(), is_first);
                 steps.advance();
                 (is_first, has_more) = (val(false), steps.has_item());
             }
         }
-        group.cursors.stage(group.dv.to());
-        group.cursors.stage((group.dk * roles.tiles.problem.scale).to());
-        let route = self.route(&group);
-        let dq = async_dot_wait(0, self.query_gradient(&mut group, route));
+        warpgroup.cursors.stage(warpgroup.dv.to());
+        warpgroup.cursors.stage((warpgroup.dk * roles.tiles.problem.scale).to());
+        let route = self.route(&warpgroup);
+        let dq = async_dot_wait(0, self.query_gradient(&mut warpgroup, route));
         match route {
-            None => group.cursors.stage_dq(dq),
-            Some(route) => route.pass_on(dq, &mut group.cursors),
+            None => warpgroup.cursors.stage_dq(dq),
+            Some(route) => route.pass_on(dq, &mut warpgroup.cursors),
         }
     }
 
-    /// Takes a block of queries 64 at a time, or 32 for a heavy variant, and computes the group's part
-    /// of the step before's dQ.
-    fn step(self, group: &mut Group<T>, tile: KeyTile<T, V>, step: Step, is_first: Bool) {
-        let (config, cursors) = (self.roles.config, &mut group.cursors);
+    /// Takes a block of queries 64 at a time, or 32 for a heavy variant, and computes the
+    /// warpgroup's part of the step before's dQ.
+    fn step(self, warpgroup: &mut Warpgroup<T>, tile: KeyTile<T, V>, step: Step, is_first: Bool) {
+        let (config, cursors) = (self.roles.config, &mut warpgroup.cursors);
         let width = self.roles.registers.queries;
         let pieces = config.queries() / width;
         let (statistics, q, dout) =
-            (group.statistics, cursors.queries.claim(), cursors.douts.claim());
-        let (mut dk, mut dv) = (InFlight::from(group.dk), InFlight::from(group.dv));
+            (warpgroup.statistics, cursors.queries.claim(), cursors.douts.claim());
+        let (mut dk, mut dv) = (InFlight::from(warpgroup.dk), InFlight::from(warpgroup.dv));
         let rows = |block: Smem<T>, piece: usize| {
             block.slice([piece * width, 0], [width, config.head_dim])
         };
@@ -134,16 +135,16 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             let (mask, block) = (tile.mask.of_member(step.member), step.block * pieces + piece);
             if step.features.is_heavy() {
                 let products = (k.dot(rows(*q, piece)), v.dot(rows(*dout, piece)));
-                let (scores, dweights) = async_dot_wait(0, products);
+                let (scores, dprobs) = async_dot_wait(0, products);
                 if piece == 0 && is_first {
-                    group.cursors.stage(group.dv.to());
+                    warpgroup.cursors.stage(warpgroup.dv.to());
                 }
-                let [weights, sliced] = mask.in_slices(
+                let [probs, sliced] = mask.in_slices(
                     (block, width),
                     |slice| (slice.of(scores), slice.load(shifts)),
-                    |slice, it| [it.rounded, it.dscores(slice.of(dweights), slice.load(deltas))],
+                    |slice, it| [it.rounded, it.dscores(slice.of(dprobs), slice.load(deltas))],
                 );
-                dv = add(weights, *dout, piece, dv);
+                dv = add(probs, *dout, piece, dv);
                 dscores.push(sliced);
             } else {
                 // A load that follows products waits until they have all started, so these go first.
@@ -155,52 +156,52 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 if piece == 0 && is_first {
                     // Without this empty wait, ptxas would await both products before it reads dV.
                     async_dot_wait(2, ());
-                    group.cursors.stage(group.dv.to());
+                    warpgroup.cursors.stage(warpgroup.dv.to());
                 }
-                let weights = mask.weigh::<T>(async_dot_wait(1, scores), block, || shifts, 0);
+                let probs = mask.weigh::<T>(async_dot_wait(1, scores), block, || shifts, 0);
                 let deltas = (!is_folded).then(|| local_load(deltas));
-                dv = add(weights.rounded, *dout, piece, dv);
+                dv = add(probs.rounded, *dout, piece, dv);
                 let sums = async_dot_wait(1, sums);
-                dscores.push(weights.dscores_of(deltas.map_or(sums, |deltas| sums + deltas)));
+                dscores.push(probs.dscores_of(deltas.map_or(sums, |deltas| sums + deltas)));
             }
             if piece == 0 && is_first {
-                group.cursors.stage((group.dk * step.problem.scale).to());
+                warpgroup.cursors.stage((warpgroup.dk * step.problem.scale).to());
             }
         }
 
-        let route = self.route(group);
-        let dq = self.query_gradient(group, route);
+        let route = self.route(warpgroup);
+        let dq = self.query_gradient(warpgroup, route);
         let dk = add(dscores[pieces - 1], *q, pieces - 1, dk);
         if step.is_last() {
             tile.v.release();
         }
-        let staging = route.is_none().then(|| group.cursors.results.acquire());
-        let shared = group.own_dscores.claim();
-        local_store(shared.part(0, GROUPS, group.id), concat(&dscores, 1));
-        // The group is idle here, but not when the next step starts.
-        group.statistics = group.cursors.statistics.wait();
+        let staging = route.is_none().then(|| warpgroup.cursors.results.acquire());
+        let shared = warpgroup.own_dscores.claim();
+        local_store(shared.part(0, WARPGROUPS, warpgroup.id), concat(&dscores, 1));
+        // The warpgroup is idle here, but not when the next step starts.
+        warpgroup.statistics = warpgroup.cursors.statistics.wait();
         let dq = async_dot_wait(1, dq);
         staging.inspect(|&slot| fill_with_dq(slot, dq));
-        route.inspect(|route| route.pass_on(dq, &mut group.cursors));
+        route.inspect(|route| route.pass_on(dq, &mut warpgroup.cursors));
         shared.publish();
         if is_first {
-            group.earlier_k.release();
+            warpgroup.earlier_k.release();
         }
-        group.earlier_k = tile.k;
-        (group.dk, group.dv) = async_dot_wait(0, (dk, dv));
+        warpgroup.earlier_k = tile.k;
+        (warpgroup.dk, warpgroup.dv) = async_dot_wait(0, (dk, dv));
         q.release();
     }
 
-    /// That of the step before's dQ, unless it is added to sums.
-    fn route(self, group: &Group<T>) -> Option<Route> {
-        self.roles.finisher().map(|it| it.route(group.statistics.index(), group.id))
+    /// The route of the step before's dQ, unless it is added to sums.
+    fn route(self, warpgroup: &Warpgroup<T>) -> Option<Route> {
+        self.roles.finisher().map(|it| it.route(warpgroup.statistics.index(), warpgroup.id))
     }
 
-    /// Starts a group's part of the step before's dQ = dS K. The groups split the longer side.
-    fn query_gradient(self, group: &mut Group<T>, route: Option<Route>) -> InFlight {
+    /// Starts a warpgroup's part of the step before's dQ = dS K. The warpgroups split the longer side.
+    fn query_gradient(self, warpgroup: &mut Warpgroup<T>, route: Option<Route>) -> InFlight {
         let start = route.map_or_else(|| zeros([ROWS, ROWS]), Route::resume);
-        let [dscores, k] = [*group.dscores.wait(), *group.earlier_k]
-            .map(|all| all.part(1, all.shape()[1] / ROWS, group.id));
+        let [dscores, k] = [*warpgroup.dscores.wait(), *warpgroup.earlier_k]
+            .map(|all| all.part(1, all.shape()[1] / ROWS, warpgroup.id));
         async_dot(local_trans(dscores), k, start)
     }
 
@@ -218,7 +219,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             for step in roles.steps(work) {
                 if step.is_last() {
                     for to in [roles.tensors.dv, roles.tensors.dk] {
-                        for id in 0..GROUPS {
+                        for id in 0..WARPGROUPS {
                             roles.store(&mut outbox, work, to, (id, id * ROWS, 0));
                         }
                     }

@@ -1,27 +1,29 @@
-//! Sequences of few keys, for which zeroing and converting sums of dQ would cost as much as the pipeline.
+//! Sequences of few keys, for which zeroing and converting sums of dQ would cost as much as the
+//! pipeline.
 //!
 //! One CTA takes all tiles of a sequence's head, one after the other. The last to visit a block of
-//! queries rounds its dQ. Those before park theirs in global memory, where each thread finds its own
-//! numbers again, as the start of its next sums. So no CTA waits for another, and the result is
-//! deterministic. Longer sequences come out right too, but slowly.
+//! queries rounds its dQ. The earlier ones save a partial dQ in `parked`, in global memory, where
+//! each thread finds its own numbers again, as the start of its next sums. So no CTA waits for
+//! another, and the result is deterministic. Longer sequences come out right too, but slowly.
 
 use tlx::*;
 
-use super::{Cursors, Destination, GROUPS, HopperConfig, ROWS};
+use super::{Cursors, Destination, HopperConfig, ROWS, WARPGROUPS};
 use crate::backward::{Step, Tensors, statistics};
 use crate::{Problem, Schedule, Variant};
 
-/// A group's part of a block's dQ.
+/// A warpgroup's part of a block's dQ.
 const PART: usize = ROWS * ROWS;
 
-// A route is a word. It has these flags, and above them the block's place among the parked ones.
+// A route is a word. It has these flags, and above them the block's place among the partial dQs.
 const RESUMES: usize = 1;
-const PARKS: usize = 2;
+const SAVES: usize = 2;
 const IS_FINAL: usize = 4;
 const FLAG_BITS: usize = 3;
 
-/// Attention backward for Hopper, which writes `dq` for each block of queries that sees a key.
-/// The query is not shared, and the variant skips no blocks. `docs/attention.md` gives the size of `parked`.
+/// Attention backward for Hopper, which writes `dq` for each block of queries that sees a key. The
+/// query is not shared, and the variant skips no blocks. `docs/attention.md` gives the size of
+/// `parked`.
 #[tlx::kernel]
 pub fn hopper_short<T: Half, V: Variant>(
     config: &HopperConfig,
@@ -43,13 +45,13 @@ pub fn hopper_short<T: Half, V: Variant>(
 pub(super) struct Finisher<T: Half> {
     pub dq: Desc<T>,
     parked: Ptr<f32>,
-    /// For each stage of the statistics, the route of the step before. The groups have no registers to
-    /// work it out.
+    /// For each stage of the statistics, the route of the step before. The warpgroups have no
+    /// registers to work it out.
     routes: Buffers<i32>,
     scale: F32,
 }
 
-/// Where a group's part of a step's dQ comes from, and where it goes.
+/// Where a warpgroup's part of a step's dQ comes from, and where it goes.
 #[derive(Clone, Copy)]
 pub(super) struct Route {
     word: I32,
@@ -72,20 +74,22 @@ impl<T: Half> Finisher<T> {
 
     /// Notes the route of a step that has this `stage` of the statistics.
     pub fn note(self, config: HopperConfig, step: Step, stage: I32) {
-        // Only sequences of more than a tile park, and each of them leaves a gap for its last block.
+        // Only sequences of more than a tile save any, and each of them leaves a gap for its last
+        // block.
         let (queries, keys) = (step.dout(), step.work.k);
         let first =
             queries.start_in_batch() / config.queries() + keys.start_in_batch() / config.keys();
         let place = (first + step.block) * step.problem.heads + queries.head;
         let from = select(step.block < step.work.follows_until, RESUMES, 0);
-        let word = (place << FLAG_BITS) + from + select(is_final(step), IS_FINAL, PARKS);
+        let word = (place << FLAG_BITS) + from + select(is_final(step), IS_FINAL, SAVES);
         local_store(self.routes[(stage + 1) & (statistics::STAGES - 1)], full([1], word));
     }
 
     /// The route of the step before the one that has this `stage`.
-    pub fn route(self, stage: I32, group: I32) -> Route {
+    pub fn route(self, stage: I32, warpgroup: I32) -> Route {
         let word = local_load(self.routes[stage]).item();
-        let parked = self.parked + (word >> FLAG_BITS).to::<i64>() * (GROUPS * PART) + group * PART;
+        let parked =
+            self.parked + (word >> FLAG_BITS).to::<i64>() * (WARPGROUPS * PART) + warpgroup * PART;
         Route { word, parked, scale: self.scale }
     }
 }
@@ -101,13 +105,13 @@ impl Route {
         }
     }
 
-    /// Parks `sums`, or hands them to the store role.
+    /// Saves `sums` as a partial dQ, or hands them to the store role.
     pub fn pass_on<T: Half>(self, sums: Tile<f32>, cursors: &mut Cursors<T>) {
         if (self.word & IS_FINAL) != 0 {
             let slot = cursors.results.acquire();
             local_store(subslice(slot.1, 0, ROWS), (sums * self.scale).to());
             slot.publish();
-        } else if (self.word & PARKS) != 0 {
+        } else if (self.word & SAVES) != 0 {
             (self.parked + arange(PART)).store(by_thread(sums));
         }
     }

@@ -1,6 +1,6 @@
-//! A head dim of 256, where dK or dV of 64 keys fills half of a group's registers.
+//! A head dim of 256, where dK or dV of 64 keys fills half of a warpgroup's registers.
 //!
-//! | Group     | Computes                     | Keeps |
+//! | Warpgroup | Computes                     | Keeps |
 //! |-----------|------------------------------|-------|
 //! | `weights` | Sᵀ = K Qᵀ, and Pᵀ from it    | dV    |
 //! | `dscores` | dPᵀ = V dOᵀ, and dSᵀ from it | dK    |
@@ -13,15 +13,15 @@ use tlx::*;
 use super::{Cursors, ROWS, Roles};
 use crate::Variant;
 use crate::backward::Step;
-use crate::backward::weights::Slice;
+use crate::backward::probs::Slice;
 
-/// The columns of dQ that a group computes.
+/// The columns of dQ that a warpgroup computes.
 const HALF: usize = 2 * ROWS;
 
 #[derive(Clone, Copy)]
 struct Pipeline<T: Half, V> {
     roles: Roles<T, V>,
-    weights: Rings<T>,
+    probs: Rings<T>,
     dscores: Ring<Buffers<T>>,
 }
 
@@ -32,7 +32,7 @@ enum Handover<F, D, S> {
     Factors(F),
     /// With dropout, `dP` has factors of its own. Those of `delta` follow.
     Dropped(D),
-    /// Sᵀ, for a variant that learns. Both groups then weigh it.
+    /// Sᵀ, for a variant that learns. Both warpgroups then weigh it.
     Scores(S),
 }
 
@@ -48,7 +48,7 @@ impl<F, D, S> Handover<F, D, S> {
     }
 }
 
-/// A group's share of dQ.
+/// A warpgroup's share of dQ.
 #[derive(State)]
 struct Share<T: Half> {
     cursors: Cursors<T>,
@@ -61,25 +61,25 @@ struct Share<T: Half> {
 #[tlx::device]
 pub(super) fn run<T: Half, V: Variant>(roles: Roles<T, V>) {
     let halves = || local_alloc([ROWS, ROWS], 1);
-    let weights = match roles.tiles.rules.features {
+    let probs = match roles.tiles.rules.features {
         it if it.learns => Handover::Scores(Ring::new(local_alloc([ROWS, ROWS], 1), 1)),
         it if it.drops => Handover::Dropped(Ring::new((halves(), halves()), 1)),
         _ => Handover::Factors(Ring::new(halves(), 1)),
     };
     let dscores = Ring::new(local_alloc([ROWS, ROWS], 1), 2);
-    let pipeline = Pipeline { roles, weights, dscores };
+    let pipeline = Pipeline { roles, probs, dscores };
     async_tasks(|| {
         roles.start_helpers(|| roles.load(roles.keys.producer()), || pipeline.store());
-        async_task("weights").warps(4).run(|| pipeline.weights());
+        async_task("weights").warps(4).run(|| pipeline.probs());
         async_task("dscores").warps(4).run(|| pipeline.dscores());
     });
 }
 
 #[tlx::device]
 impl<T: Half, V: Variant> Pipeline<T, V> {
-    fn weights(self) {
+    fn probs(self) {
         let (roles, mut share) = (self.roles, self.share(0));
-        let mut shared = self.weights.map(Ring::producer, Ring::producer, Ring::producer);
+        let mut shared = self.probs.map(Ring::producer, Ring::producer, Ring::producer);
         for work in roles.tiles.each() {
             let (k, mask) = (share.cursors.keys.wait(), roles.tiles.mask(work, 0, ROWS));
             let (mut dv, mut held) = (zeros([ROWS, roles.config.head_dim]), zeros([ROWS, ROWS]));
@@ -91,23 +91,23 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 let (scores, mask) = (async_dot_wait(0, scores), mask.of_member(step.member));
                 q.release();
                 let read = |slice: Slice| (slice.of(scores), slice.load(statistics.0));
-                let weights = match &mut shared {
+                let probs = match &mut shared {
                     Handover::Factors(ring) => {
-                        let weights = mask.weigh::<T>(scores, step.block, || shifts, 0);
-                        let factors = weights.factors.to();
+                        let probs = mask.weigh::<T>(scores, step.block, || shifts, 0);
+                        let factors = probs.factors.to();
                         ring.acquire().write(factors);
-                        weights.rounded
+                        probs.rounded
                     }
                     Handover::Dropped(ring) => {
                         let slot = ring.acquire();
-                        let [weights] = mask.in_slices((step.block, ROWS), read, |slice, it| {
+                        let [probs] = mask.in_slices((step.block, ROWS), read, |slice, it| {
                             slice
                                 .store(slot.0, it.factors * it.dropout.expect("the variant drops"));
                             slice.store(slot.1, it.factors);
                             [it.rounded]
                         });
                         slot.publish();
-                        weights
+                        probs
                     }
                     Handover::Scores(ring) => {
                         ring.acquire().write(scores);
@@ -116,7 +116,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 };
                 statistics.release();
                 let dout = share.cursors.douts.wait();
-                let sums = async_dot(weights, *dout, dv);
+                let sums = async_dot(probs, *dout, dv);
                 (dv, held) = share.end_step(step, (sums, dout), *k, held);
             }
             k.release();
@@ -126,7 +126,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
 
     fn dscores(self) {
         let (roles, mut share) = (self.roles, self.share(1));
-        let mut weights = self.weights.map(Ring::consumer, Ring::consumer, Ring::consumer);
+        let mut probs = self.probs.map(Ring::consumer, Ring::consumer, Ring::consumer);
         let mut shared = self.dscores.producer();
         for work in roles.tiles.each() {
             let (k, v) = (share.cursors.keys.wait(), share.cursors.values.wait());
@@ -135,11 +135,11 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 let dout = share.cursors.douts.wait();
                 let statistics = share.cursors.statistics.wait();
                 let deltas = local_load(statistics.1);
-                let dweights = async_dot(*v, local_trans(*dout), zeros([ROWS, ROWS]));
-                let dweights = async_dot_wait(0, dweights);
-                let dscores = match &mut weights {
+                let dprobs = async_dot(*v, local_trans(*dout), zeros([ROWS, ROWS]));
+                let dprobs = async_dot_wait(0, dprobs);
+                let dscores = match &mut probs {
                     Handover::Factors(ring) => {
-                        let differences = dweights + deltas;
+                        let differences = dprobs + deltas;
                         dout.release();
                         statistics.release();
                         (ring.wait().read().to::<f32>() * differences).to::<T>()
@@ -148,7 +148,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                         dout.release();
                         let (slot, wide) =
                             (ring.wait(), |view| local_load::<T, _>(view).to::<f32>());
-                        let dscores = wide(slot.0).mul_add(dweights, wide(slot.1) * deltas);
+                        let dscores = wide(slot.0).mul_add(dprobs, wide(slot.1) * deltas);
                         slot.release();
                         statistics.release();
                         dscores.to()
@@ -160,7 +160,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                         let [dscores] = mask.in_slices(
                             (step.block, ROWS),
                             |slice| (slice.load(*scores), slice.load(statistics.0)),
-                            |slice, it| [it.dscores(slice.of(dweights), slice.load(statistics.1))],
+                            |slice, it| [it.dscores(slice.of(dprobs), slice.load(statistics.1))],
                         );
                         scores.release();
                         statistics.release();
@@ -204,8 +204,8 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
 
 #[tlx::device]
 impl<T: Half> Share<T> {
-    /// Stages the dQ `held` from the step before, and computes this step's. Gives the group's `sums`,
-    /// whose operand `block` it releases, and the part of dQ that is now held.
+    /// Stages the dQ `held` from the step before, and computes this step's. Gives the warpgroup's
+    /// `sums`, whose operand `block` it releases, and the part of dQ that is now held.
     fn end_step(
         &mut self,
         step: Step,

@@ -1,22 +1,22 @@
-//! How a group of Hopper's forward pipelines takes its turns on the tensor cores.
+//! How a warpgroup of Hopper's forward pipelines takes its turns on the tensor cores.
 
 use tlx::*;
 
 use crate::resident::Resident;
 
-pub(crate) const GROUP_ROWS: usize = 64;
+pub(crate) const WARPGROUP_ROWS: usize = 64;
 
-/// One group's use of the tensor cores.
+/// One warpgroup's use of the tensor cores.
 #[derive(State)]
-pub(crate) struct Group<T: Factor> {
+pub(crate) struct Warpgroup<T: Factor> {
     queries: Consumer<Buffers<T>>,
     pub keys: Consumer<Buffers<T>>,
     pub values: Consumer<Buffers<T>>,
     queries_in_registers: bool,
-    /// Whether this group takes the first turn, and whether the last.
+    /// Whether this warpgroup takes the first turn, and whether the last.
     ends: [Bool; 2],
-    /// The barriers that start this group's turn and the next one's.
-    turns: Option<(NamedBarrier, NamedBarrier)>,
+    /// The ping-pong barriers that start this warpgroup's turn and the next one's.
+    ping_pong: Option<(NamedBarrier, NamedBarrier)>,
 }
 
 #[derive(Clone, Copy, State)]
@@ -33,21 +33,21 @@ pub(crate) struct Product<T: Factor> {
 }
 
 #[tlx::device]
-impl<T: Factor> Group<T> {
+impl<T: Factor> Warpgroup<T> {
     pub fn new(
         [queries, keys, values]: [Ring<Buffers<T>>; 3],
-        turns: Option<NamedBarriers>,
-        (id, groups): (I32, usize),
+        ping_pong: Option<NamedBarriers>,
+        (id, warpgroups): (I32, usize),
         queries_in_registers: bool,
     ) -> Self {
-        let next = if groups == 2 { 1 - id } else { select(id + 1 < groups, id + 1, 0) };
+        let next = if warpgroups == 2 { 1 - id } else { select(id + 1 < warpgroups, id + 1, 0) };
         Self {
-            queries: queries.lane(id, groups).consumer(),
+            queries: queries.lane(id, warpgroups).consumer(),
             keys: keys.consumer(),
             values: values.consumer(),
             queries_in_registers,
             ends: [id == 0, next == 0],
-            turns: turns.map(|turns| (turns[id], turns[next])),
+            ping_pong: ping_pong.map(|ping_pong| (ping_pong[id], ping_pong[next])),
         }
     }
 
@@ -60,7 +60,7 @@ impl<T: Factor> Group<T> {
         Queries { rows, slot: (!self.queries_in_registers).then_some(slot) }
     }
 
-    /// The scores before the first step. Group 0 then gets the first turn.
+    /// The scores before the first step. Warpgroup 0 then gets the first turn.
     pub fn first_scores(&mut self, queries: Queries<T>) -> Tile<f32> {
         let keys = self.keys.wait();
         let scores = async_dot_wait(0, queries.rows.dot(*keys));
@@ -75,21 +75,21 @@ impl<T: Factor> Group<T> {
     pub fn step(
         &mut self,
         queries: Queries<T>,
-        weights: impl LeftOperand<T, InFlight>,
+        probs: impl LeftOperand<T, InFlight>,
         output: Tile<f32>,
     ) -> (Tile<f32>, Product<T>) {
         let keys = self.keys.wait();
         self.await_turn();
         let scores = queries.rows.dot(*keys);
         let values = self.values.wait();
-        let output = async_dot(weights, *values, output);
+        let output = async_dot(probs, *values, output);
         self.pass_turn();
         let scores = async_dot_wait(1, scores);
         keys.release();
         (scores, Product { output, values })
     }
 
-    /// Takes the turn that the last group passed, so that no barrier is left half full.
+    /// Takes the turn that the last warpgroup passed, so that no barrier is left half full.
     pub fn finish(&self) {
         if self.ends[0] {
             self.await_turn();
@@ -97,13 +97,13 @@ impl<T: Factor> Group<T> {
     }
 
     fn await_turn(&self) {
-        if let Some((ours, _)) = self.turns {
+        if let Some((ours, _)) = self.ping_pong {
             named_barrier_wait(ours);
         }
     }
 
     fn pass_turn(&self) {
-        if let Some((_, theirs)) = self.turns {
+        if let Some((_, theirs)) = self.ping_pong {
             named_barrier_arrive(theirs);
         }
     }

@@ -1,4 +1,6 @@
 //! The arithmetic between the products: from Sᵀ to Pᵀ, and from dPᵀ to dSᵀ.
+//!
+//! `P = exp(S - LSE)`, and `dS = P * (dP - delta)`, times the slope of the variant's `score`.
 
 use std::f32::consts::LOG2_E;
 
@@ -12,7 +14,7 @@ use crate::polynomial::exp2_partly_by_polynomial;
 const SLICE: usize = 16;
 
 /// The weights of a block, and what their gradient needs.
-pub(super) struct Weights<T: Half> {
+pub(super) struct Probs<T: Half> {
     /// Pᵀ after dropout.
     pub rounded: Tile<T>,
     /// What turns `dP - delta` into the gradient of a score.
@@ -33,14 +35,14 @@ impl<V: Variant> Mask<V> {
         block: I32,
         shifts: impl Fn() -> Tile<f32>,
         polynomial: usize,
-    ) -> Weights<T> {
+    ) -> Probs<T> {
         let (features, width) = (self.rules.features, products.shape()[1]);
         let chain = differentiate(self.in_units(products), |x| self.transform(x, block));
         // A tile of indices alone would be computed anew at each of its uses.
         let dropout = features
             .drops
             .then(|| release_layout(self.drop_out(full(products.shape(), 1.0), block * width)));
-        let round = |weights: Tile<f32>| dropout.map_or(weights, |by| weights * by).to::<T>();
+        let round = |probs: Tile<f32>| dropout.map_or(probs, |by| probs * by).to::<T>();
         let exponential = |scores: Tile<f32>| {
             exp2_partly_by_polynomial(
                 scores.mul_add(self.rules.unit() * LOG2_E, shifts()),
@@ -50,22 +52,22 @@ impl<V: Variant> Mask<V> {
         let slope = chain.slope().filter(|_| !features.learns);
         let (rounded, factors) = if slope.is_none() && !features.is_pointwise {
             let hide = |scores, visible| select(visible, scores, f32::NEG_INFINITY);
-            let weights = exponential(self.hide(chain.value(), block, width, hide));
-            (round(weights), weights)
+            let probs = exponential(self.hide(chain.value(), block, width, hide));
+            (round(probs), probs)
         } else {
             // Hiding comes last, as the slope of a hidden score may not be finite.
-            let (weights, factors) = match features.is_pointwise {
+            let (probs, factors) = match features.is_pointwise {
                 true => (chain.value(), full(products.shape(), 1.0) * self.rules.unit().recip()),
                 false => [exponential(chain.value()); 2].into(),
             };
-            let both = (round(weights), slope.map_or(factors, |slope| factors * slope));
-            self.hide(both, block, width, |(weights, factors), visible| {
-                (select(visible, weights, 0.0), select(visible, factors, 0.0))
+            let both = (round(probs), slope.map_or(factors, |slope| factors * slope));
+            self.hide(both, block, width, |(probs, factors), visible| {
+                (select(visible, probs, 0.0), select(visible, factors, 0.0))
             })
         };
         let chain = Some((chain, self.rules.unit() * (self.rules.cut.passes as f32).recip()))
             .filter(|_| features.learns);
-        Weights { rounded, factors, dropout, chain }
+        Probs { rounded, factors, dropout, chain }
     }
 
     /// Weighs a `block` of `width` columns a slice at a time, and joins what `finish` makes of each.
@@ -74,13 +76,13 @@ impl<V: Variant> Mask<V> {
         self,
         (block, width): (I32, usize),
         read: impl Fn(Slice) -> (Tile<f32>, Tile<f32>),
-        finish: impl Fn(Slice, Weights<T>) -> [Tile<T>; N],
+        finish: impl Fn(Slice, Probs<T>) -> [Tile<T>; N],
     ) -> [Tile<T>; N] {
         let slices = Vec::from_iter((0..width / SLICE).map(|index| {
             let (products, shifts) = read(Slice(index * SLICE));
-            let weights = self.weigh(products, block * (width / SLICE) + index, || shifts, 0);
+            let probs = self.weigh(products, block * (width / SLICE) + index, || shifts, 0);
             // Otherwise this arithmetic would sink below the later slices, and keep its operands.
-            finish(Slice(index * SLICE), weights).map(opaque)
+            finish(Slice(index * SLICE), probs).map(opaque)
         }));
         std::array::from_fn(|i| concat(&Vec::from_iter(slices.iter().map(|slice| slice[i])), 1))
     }
@@ -104,13 +106,13 @@ impl Slice {
     }
 }
 
-impl<T: Half> Weights<T> {
+impl<T: Half> Probs<T> {
     /// dSᵀ, from dPᵀ and minus delta.
-    pub fn dscores(&self, dweights: Tile<f32>, deltas: Tile<f32>) -> Tile<T> {
-        self.dscores_of(self.dropout.map_or(dweights, |by| dweights * by) + deltas)
+    pub fn dscores(&self, dprobs: Tile<f32>, deltas: Tile<f32>) -> Tile<T> {
+        self.dscores_of(self.dropout.map_or(dprobs, |by| dprobs * by) + deltas)
     }
 
-    /// The same from their sum. It also adds to the gradients of the variant's own tensors.
+    /// dSᵀ, from `dPᵀ - delta`. It also adds to the gradients of the variant's own tensors.
     pub fn dscores_of(&self, differences: Tile<f32>) -> Tile<T> {
         let dscores = self.factors * differences;
         match &self.chain {

@@ -157,6 +157,7 @@ pub fn in_fp8() -> Vec<Member> {
         fp8_kernels::<FirstAndRecent>("first_and_recent", Fp8Format::E4m3, 64),
         fp8_kernels::<Bias>("bias", Fp8Format::Mxfp8, 128),
         sparse_fp8_kernels::<Sinks>("sinks", Fp8Format::E4m3, 64),
+        sparse_fp8_kernels::<Sinks>("sinks", Fp8Format::Mxfp8, 128),
     ]
     .concat()
 }

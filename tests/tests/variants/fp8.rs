@@ -14,7 +14,7 @@ use tlx_tests::{Target, on_each_target};
 use crate::{models, problem, variant};
 
 on_each_target!(own_variants, a_soft_cap, chosen_blocks, a_variant_on_blocks, centres);
-on_each_target!(sm_100a: a_variant_in_mxfp8);
+on_each_target!(sm_100a: variants_in_mxfp8);
 
 /// Of a row's largest element: the most by which `e4m3` rounds a weight, and `bf16` the result.
 const BOUND: f64 = 1.0 / 16.0 + 1.0 / 256.0;
@@ -194,8 +194,9 @@ fn own_variants(target: Target) {
     }
 }
 
-fn a_variant_in_mxfp8(target: Target) {
+fn variants_in_mxfp8(target: Target) {
     Case::mxfp8(target, models::bias()).check(Some(&variant("bias")), 0.0);
+    Case::mxfp8(target, sinks_on_blocks()).on_blocks(290).check(Some(&variant("sinks")), 0.0);
 }
 
 fn a_soft_cap(target: Target) {
@@ -212,9 +213,13 @@ fn chosen_blocks(target: Target) {
     capped.check(None, 1.5 * models::TANH_ERROR + score_error(target));
 }
 
-fn a_variant_on_blocks(target: Target) {
+fn sinks_on_blocks() -> Model {
     let model = Model::mask(is_in_chosen_block).sink(|at| at.get("sinks", [at.head]));
-    let case = Case::fp8(target, 64, 290, model.table("sinks", &[2], [5.5, 1.0]));
+    model.table("sinks", &[2], [5.5, 1.0])
+}
+
+fn a_variant_on_blocks(target: Target) {
+    let case = Case::fp8(target, 64, 290, sinks_on_blocks());
     case.on_blocks(290).check(Some(&variant("sinks")), score_error(target));
 }
 

@@ -9,9 +9,9 @@ mod models;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use tlx_check::{At, Model, Run, check_on};
-use tlx_kernels::{Blocks, Variant};
+use tlx_kernels::{Attention, Blocks, Variant};
 use tlx_reference::{Attention as Problem, Layout, Precision, Sizes};
-use tlx_runtime::{Arch, Buffer};
+use tlx_runtime::{Arch, Buffer, bf16};
 use tlx_tests::{Target, kernels, on_each_target};
 
 fn variant(name: &str) -> Variant {
@@ -143,9 +143,16 @@ fn short_sequences_of_two_tiles(target: Target) {
 
 #[test]
 fn a_variant_that_skips_no_blocks_has_the_short_backward_pass() {
-    let has = |name: &str| kernels::KERNELS.iter().any(|(its, _)| *its == name);
-    assert!(has("silu_backward_short_bf16_d64") && has("bias_backward_short_bf16_d64"));
-    assert!(!has("prefix_lm_backward_short_bf16_d64"));
+    const ELEMENTS: usize = 100 * 64;
+    let device = Target::Simulated(Arch::Sm90a).device();
+    let buffer = Buffer::<bf16>::zeros(&device, ELEMENTS).unwrap();
+    let x = buffer.view(&[1, 100, 1, 64]).unwrap();
+    let has_sums_of_dq = |name: &str| {
+        let variant = variant(name);
+        let attention = Attention::new(x, x, x).variant(&variant, &[]);
+        attention.backward_scratch_bytes(&device).unwrap() >= 4 * ELEMENTS
+    };
+    assert!(!has_sums_of_dq("silu") && !has_sums_of_dq("bias") && has_sums_of_dq("prefix_lm"));
 }
 
 fn sinks_serve_rows_without_keys(target: Target) {

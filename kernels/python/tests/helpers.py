@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from tlx_kernels._reference import Attend, compare
+from tlx_kernels.selftest._reference import Attend, compare
 
 
 def randn(*shape: int, device: str, dtype: torch.dtype = torch.bfloat16) -> Tensor:

@@ -9,7 +9,7 @@ from helpers import assert_equal, check, int32, randn, with_gradients
 from torch import Tensor
 
 import tlx_kernels as tlx
-from tlx_kernels._reference import dense, jagged
+from tlx_kernels.selftest._reference import dense, jagged
 
 QUERIES, KEYS = [0, 70, 70, 135], [0, 9, 40, 200]
 

@@ -8,7 +8,7 @@ import torch
 
 import tlx_kernels
 from tlx_kernels import block_attention, block_attention_qkvpacked
-from tlx_kernels._reference import rotate
+from tlx_kernels.selftest._reference import rotate
 
 LENGTHS = [0, 1, 63, 64, 0, 0, 65, 130, 0]
 

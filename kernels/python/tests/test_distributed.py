@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.nn.functional import all_gather
 
 import tlx_kernels as tlx
-from tlx_kernels._reference import dense
+from tlx_kernels.selftest._reference import dense
 
 RANKS, KEYS = 2, 160
 

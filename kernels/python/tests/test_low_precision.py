@@ -12,11 +12,12 @@ from helpers import int32
 from torch import Tensor
 
 import tlx_kernels
-from tlx_kernels import _narrow_checks as checks
-from tlx_kernels import _narrow_reference as narrow
-from tlx_kernels import _reference, fp8_attention, mxfp8_attention, quantise_fp8, quantise_mxfp8
-from tlx_kernels._narrow_checks import Batch, Case
-from tlx_kernels._narrow_reference import E4M3, distance
+from tlx_kernels import fp8_attention, mxfp8_attention, quantise_fp8, quantise_mxfp8
+from tlx_kernels.selftest import _fp8_checks as checks
+from tlx_kernels.selftest import _fp8_reference as fp8
+from tlx_kernels.selftest import _reference
+from tlx_kernels.selftest._fp8_checks import Batch, Case
+from tlx_kernels.selftest._fp8_reference import E4M3, distance
 
 E5M2 = torch.float8_e5m2
 Attend = Callable[..., Any]
@@ -274,7 +275,7 @@ def test_more_tiles_than_multiprocessors_on_a_gpu(head_dim: int) -> None:
 def test_rotation_cuts_the_error_of_outliers(any_device: str) -> None:
     """`bench/accuracy.py` has the ratios at the size for which they are published."""
     shapes = [(1, length, 1, 128) for length in (256, 4096, 4096)]
-    inputs = [narrow.with_outliers(shape).to(any_device) for shape in shapes]
+    inputs = [fp8.with_outliers(shape).to(any_device) for shape in shapes]
     exact = _reference.dense(*(x.double() for x in inputs))[0]
     rotated, plain = (
         distance(fp8_attention(*inputs, incoherent=it), exact) for it in (True, False)

@@ -13,7 +13,7 @@ import torch
 from conftest import needs_gpu
 
 from tlx_kernels import flash_attn_varlen_func
-from tlx_kernels._reference import dense
+from tlx_kernels.selftest._reference import dense
 
 # Each has a forward and a backward pass.
 PROBLEMS, WARM_UP = 2500, 250

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from tlx_kernels import (
-    _reference,
     block_sparse_attention,
     flash_attn_func,
     select_blocks,
     two_stage_attention,
 )
-from tlx_kernels._sparse_reference import selected, sparse
+from tlx_kernels.selftest import _reference
+from tlx_kernels.selftest._sparse_reference import selected, sparse
 
 
 def test_a_block_mask_of_flex_attention(device: str) -> None:

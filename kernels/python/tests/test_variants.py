@@ -15,8 +15,8 @@ from helpers import assert_equal, check, int32, randn, with_gradients
 from torch import Tensor
 
 import tlx_kernels as tlx
-from tlx_kernels._reference import dense, dropout_factors, jagged
 from tlx_kernels._seed import draw_seed
+from tlx_kernels.selftest._reference import dense, dropout_factors, jagged
 
 
 def three(device: str, length: int = 20, heads: int = 2) -> list[Tensor]:

@@ -10,13 +10,13 @@ from torch import Tensor
 
 import tlx_kernels
 
+from .._native import Shipped
+from .._seed import draw_seed
+from .._tuning import Scheduler
 from . import _reference
-from ._narrow_checks import check_kernel
-from ._native import Shipped
+from ._fp8_checks import check_kernel
 from ._reference import Attend
-from ._seed import draw_seed
 from ._sparse_reference import selected, sparse
-from ._tuning import Scheduler
 
 _DTYPES: dict[str | None, torch.dtype] = {"bf16": torch.bfloat16, "f16": torch.float16}
 

@@ -23,9 +23,9 @@ import torch
 
 import tlx_kernels
 
-from . import _native
+from .. import _native
+from .._device import explain_traps, locate
 from ._checks import check
-from ._device import explain_traps, locate
 
 _COVERED = ("prepare", "finish", "pool", "select", "mark")
 
@@ -107,7 +107,7 @@ def main() -> int:
     arguments = parser.parse_args()
     if not arguments.simulate and not torch.cuda.is_available():
         parser.error("torch sees no GPU; `--simulate sm_100a` needs none")
-    _PROCESSES.set_forkserver_preload(["tlx_kernels._checks"])
+    _PROCESSES.set_forkserver_preload(["tlx_kernels.selftest._checks"])
     device = torch.device("cpu") if arguments.simulate else torch.device("cuda", 0)
     # This process leaves the GPU unopened, since that may admit only one at a time.
     arch = arguments.simulate or "sm_{}{}a".format(*torch.cuda.get_device_capability(device))
@@ -126,7 +126,3 @@ def main() -> int:
     arguments.report.write_text("\n".join(parts))
     print(f"{summary}. The report is in {arguments.report}")
     return 0 if passed == len(names) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -10,12 +10,13 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _narrow_reference as narrow
-from . import _notes, _reference
-from ._low_precision import fp8_attention, mxfp8_attention
-from ._narrow_reference import E4M3, distance
-from ._native import Shipped
-from ._quantise import UNCENTRED, quantise_fp8, quantise_mxfp8, to_bfloat16, to_mxfp8
+from .. import _notes
+from .._low_precision import fp8_attention, mxfp8_attention
+from .._native import Shipped
+from .._quantise import UNCENTRED, quantise_fp8, quantise_mxfp8, to_bfloat16, to_mxfp8
+from . import _fp8_reference as fp8
+from . import _reference
+from ._fp8_reference import E4M3, distance
 
 Shares = dict[str, float]
 
@@ -60,12 +61,12 @@ class Batch(NamedTuple):
         """For each sequence, the scale of each element."""
         starts, expanded = list(accumulate(self.lengths, initial=0)), []
         for index, part in enumerate(self.split(data)):
-            first = starts[index] // narrow.BLOCK_ROWS + index + 1
+            first = starts[index] // fp8.BLOCK_ROWS + index + 1
             own = (scales[0], first) if self.is_jagged else (scales[index], 0)
             if scales.dtype == torch.float32:
-                expanded.append(narrow.expand_fp8(*own, part))
+                expanded.append(fp8.expand_fp8(*own, part))
             else:
-                expanded.append(narrow.expand_mx(*own, part, along_sequence))
+                expanded.append(fp8.expand_mx(*own, part, along_sequence))
         return expanded
 
     def dequantise(self, data: Tensor, scales: Tensor, along_sequence: bool) -> list[Tensor]:
@@ -77,7 +78,7 @@ class Case(NamedTuple):
     queries: Batch
     keys: Batch
     causal: bool = False
-    window: narrow.Window = (None, None)
+    window: fp8.Window = (None, None)
 
     def inputs(self, head_dim: int, device: torch.device | str) -> list[Tensor]:
         """Scales differ from block to block, and rows are rescaled."""
@@ -114,7 +115,7 @@ def check_forward(
     *,
     is_mx: bool = False,
     dtype: torch.dtype = E4M3,
-    keys: int = narrow.BLOCK_ROWS,
+    keys: int = fp8.BLOCK_ROWS,
 ) -> Shares:
     """Quantises `inputs`, and compares attention on that data with two references.
 
@@ -142,7 +143,7 @@ def check_forward(
     shares = dict.fromkeys(["out", "lse"] if is_short else ["out", "rounded out", "lse"], 0.0)
     for (own_out, own_lse), unit, *qkv in zip(found, units, *wide, strict=True):
         exact, exact_lse = _reference.dense(*qkv, **mask)
-        plain = narrow.forward(qkv[0], qkv[1], qkv[2], None if is_mx else unit, keys=keys, **mask)
+        plain = fp8.forward(qkv[0], qkv[1], qkv[2], None if is_mx else unit, keys=keys, **mask)
         _judge(shares, "out", own_out, exact, plain)
         bound = (2e-3 if is_short else 1e-5) * (5 + exact_lse.nan_to_num(neginf=0).abs())
         gaps = _reference.distance(own_lse, exact_lse) / bound
@@ -169,13 +170,13 @@ def check_backward(case: Case, inputs: Sequence[Tensor], deterministic: bool = F
         own_out, own_dout = (case.queries.split(x.detach())[index] for x in (out, dout))
         own_dlse = case.queries.split(dlse, 1)[index].double()
         unseen = 0 if case.window[0] is None else len(qkv[1]) - len(qkv[0]) - case.window[0]
-        centre = narrow.centre(qkv[1][max(unseen, 0) :])
+        centre = fp8.centre(qkv[1][max(unseen, 0) :])
         qkv[1] = (qkv[1] - centre).bfloat16()
-        wide = [narrow.through_mx(x).requires_grad_() for x in qkv]
+        wide = [fp8.through_mx(x).requires_grad_() for x in qkv]
         upstream = own_dout.double(), own_dlse
         outputs = _reference.dense(wide[0], wide[1] + centre, wide[2], **mask)
         exact = torch.autograd.grad(outputs, wide, upstream)
-        plain = narrow.backward(qkv, centre, own_out, own_dout, own_dlse, **mask)
+        plain = fp8.backward(qkv, centre, own_out, own_dout, own_dlse, **mask)
         for results in zip(names, found, exact, plain, strict=True):
             _judge(shares, *results)
     return shares
@@ -198,14 +199,14 @@ def check_fp8_quantiser(
     )
     exact = x.double()
     if seed is not None:
-        exact = exact @ narrow.rotation(x.shape[-1], seed).to(x.device)
+        exact = exact @ fp8.rotation(x.shape[-1], seed).to(x.device)
     blocks = _notes.shape(x, side.offsets(x.device), 0)[2]
     shares = {"scales": 0.0 if (scales[..., :blocks] > 0).all() else torch.inf, "data": 0.0}
     parts = zip(side.split(exact), side.split(data), side.scales(data, scales), strict=True)
     for wanted, codes, by in parts:
         if wanted.numel():
-            gap = _reference.distance(by / narrow.fp8_scales(wanted, dtype), torch.ones_like(by))
-            nearest = (narrow.rounded(wanted / by, dtype) - wanted / by).abs()
+            gap = _reference.distance(by / fp8.fp8_scales(wanted, dtype), torch.ones_like(by))
+            nearest = (fp8.rounded(wanted / by, dtype) - wanted / by).abs()
             excess = _reference.distance(codes.double(), wanted / by) - nearest
             shares["scales"] = max(shares["scales"], gap.max().item() / 2e-6)
             shares["data"] = max(
@@ -223,8 +224,8 @@ def check_mx_quantiser(side: Batch, x: Tensor) -> Shares:
         for scales, along_sequence in zip(all_scales, axes, strict=True):
             found = side.scales(data, scales, along_sequence)
             for part, codes, by in zip(side.split(x), side.split(data), found, strict=True):
-                is_right &= by.equal(narrow.mx_scales(part, extents))
-                is_right &= codes.double().equal(narrow.rounded(part / by))
+                is_right &= by.equal(fp8.mx_scales(part, extents))
+                is_right &= codes.double().equal(fp8.rounded(part / by))
         shares[name] = 0.0 if is_right else torch.inf
     return shares
 
@@ -237,7 +238,7 @@ def check_centre(side: Batch, x: Tensor) -> Shares:
     length = _notes.fp8_length(x, centred=True, rotated=True)
     all_ = torch.split(records[0], length, -1) if side.is_jagged else records.unbind()
     pairs = zip(all_, side.split(x), strict=True)
-    found = (it[:, -2 * head_dim : -head_dim].double().equal(narrow.centre(of)) for it, of in pairs)
+    found = (it[:, -2 * head_dim : -head_dim].double().equal(fp8.centre(of)) for it, of in pairs)
     return {"centre": 0.0 if all(found) else torch.inf}
 
 
@@ -248,7 +249,7 @@ def check_round_trip(side: Batch, x: Tensor) -> Shares:
         "e4m3": (quantise_fp8(x, offsets), 0.04),
         "rotated e5m2": (quantise_fp8(x, offsets, dtype=torch.float8_e5m2, rotation_seed=3), 0.08),
     } | ({"MXFP8": (quantise_mxfp8(x, offsets), 0.04)} if x.shape[-1] == 128 else {})
-    centred = torch.cat([narrow.centred(part) for part in side.split(x)])
+    centred = torch.cat([fp8.centred(part) for part in side.split(x)])
     for name, ((data, scales), share) in pairs.items():
         bound = share * distance(centred, 0 * centred) + _ROUNDING * distance(x, 0 * x)
         shares[name] = distance(to_bfloat16(data, offsets, 0, scales), x) / bound
@@ -263,7 +264,7 @@ def judge_outputs(case: Case, inputs: Sequence[Tensor], out: Tensor, lse: Tensor
     mask: dict[str, Any] = {"causal": case.causal, "window": case.window}
     for (own_out, own_lse), q, k, v in zip(found, *parts, strict=True):
         exact, exact_lse = _reference.dense(q, k, v, **mask)
-        spread = _reference.dense(q, k, narrow.centred(v), **mask)[0]
+        spread = _reference.dense(q, k, fp8.centred(v), **mask)[0]
         bound = 0.07 * distance(spread, 0 * spread) + _ROUNDING * distance(exact, 0 * exact)
         shares["out"] = max(shares["out"], distance(own_out, exact) / max(bound, 1e-300))
         gaps = _reference.distance(own_lse, exact_lse)

@@ -151,14 +151,14 @@ def backward(
     window: Window = (None, None),
 ) -> list[Tensor]:
     """MXFP8's `dq`, `dk` and `dv`, from the unrounded `q`, centred `k`, `v` and `dout`."""
-    q, k, v, narrow_dout = (through_mx(x) for x in (*inputs, dout))
+    q, k, v, rounded_dout = (through_mx(x) for x in (*inputs, dout))
     weights = _scores(q, k, scale, causal, window).softmax(-1).nan_to_num(0)
     delta = (out.double() * dout).sum(-1).T - dlse
-    dweights = torch.einsum("qhd,khd->hqk", narrow_dout, _for_heads(v, q))
+    dweights = torch.einsum("qhd,khd->hqk", rounded_dout, _for_heads(v, q))
     dscores = through_mx(weights * (dweights - delta[..., None]), (1, 32, 32))
     dscores = dscores * _factor(scale, q)
     dk = torch.einsum("hqk,qhd->khd", dscores, q)
-    dv = torch.einsum("hqk,qhd->khd", through_mx(weights, (1, 32, 1)), narrow_dout)
+    dv = torch.einsum("hqk,qhd->khd", through_mx(weights, (1, 32, 1)), rounded_dout)
     groups = (k.shape[1], q.shape[1] // k.shape[1])
     dq = torch.einsum("hqk,khd->qhd", dscores, _for_heads(k, q))
     through_lse = (dlse * weights.sum(-1)).T[..., None] * _factor(scale, q)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._sparse import BLOCK
 from . import _reference
 from ._reference import Attend
-from ._sparse import BLOCK
 
 
 def sparse(

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 import tlx_kernels
-from tlx_kernels import _narrow_reference as narrow
-from tlx_kernels import _reference
+from tlx_kernels.selftest import _fp8_reference as narrow
+from tlx_kernels.selftest import _reference
 
 QUERIES, KEYS, HEAD_DIM, DRAWS = 1024, 8192, 128, 3
 

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tlx_kernels
-from tlx_kernels import _narrow_checks as checks
-from tlx_kernels import _narrow_reference as narrow
-from tlx_kernels import _reference
 from tlx_kernels._quantise import UNCENTRED, to_mxfp8
+from tlx_kernels.selftest import _fp8_checks as checks
+from tlx_kernels.selftest import _fp8_reference as narrow
+from tlx_kernels.selftest import _reference
 
 TOKENS, WIDTH, ROUNDS = 16384, 2048, 5
 SAMPLE = slice(0, TOKENS, 61)

@@ -14,8 +14,8 @@ from timing import milliseconds
 from torch import Tensor
 
 from tlx_kernels import block_sparse_attention, flash_attn_func, select_blocks, two_stage_attention
-from tlx_kernels._reference import compare
-from tlx_kernels._sparse_reference import block_scores, sparse
+from tlx_kernels.selftest._reference import compare
+from tlx_kernels.selftest._sparse_reference import block_scores, sparse
 
 TOKENS, HEADS, DIM, RATIO, GOAL = 16384, 16, 128, 0.5, 1.5
 

@@ -18,7 +18,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from workloads import select
 
 from tlx_kernels import flash_attn_func
-from tlx_kernels._reference import dense
+from tlx_kernels.selftest._reference import dense
 
 [WORK] = select(["dense/d128-4k-causal"])
 SHAPE = (len(WORK.q_lengths), WORK.q_lengths[0], WORK.heads, WORK.head_dim)

@@ -4,15 +4,14 @@ use std::sync::{Mutex, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use tlx_kernels::{Alignment, Attention, Gradients, Scheduler};
-use tlx_runtime::{Error, Result, Tensor};
+use tlx_kernels::{Attention, Gradients, MxScales, Selection};
+use tlx_runtime::{Result, Tensor};
 
 use crate::device::Device;
 use crate::error::exception_on;
-use crate::kernel::Kernel;
-use crate::sparse::RawBlocks;
-use crate::tensor::RawTensor;
-use crate::variant::Scores;
+use crate::options::{Options, Tuning};
+use crate::tensor::{Qkv, RawTensor};
+use crate::variant::VariantCall;
 
 /// An order for the forward pass's tiles.
 #[pyclass(frozen, module = "tlx_kernels._native")]
@@ -23,7 +22,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    fn used_on(&self, stream: usize, device: &tlx_runtime::Device) -> &tlx_kernels::Plan {
+    pub fn used_on(&self, stream: usize, device: &tlx_runtime::Device) -> &tlx_kernels::Plan {
         let mut streams = self.streams.lock().unwrap_or_else(PoisonError::into_inner);
         if streams.iter().all(|(known, _)| *known != stream) {
             streams.push((stream, device.clone()));
@@ -40,113 +39,31 @@ impl Drop for Plan {
     }
 }
 
-/// `_passes.Options`: the scale, causal, the window's bounds, top-left, a shared query, deterministic,
-/// the margin and the longest keys.
+/// What both passes take: the device and stream, `q`, `k` and `v`, and all that varies.
 #[derive(FromPyObject)]
-struct Options(Option<f32>, bool, Option<i64>, Option<i64>, bool, bool, bool, u32, Option<i64>);
-
-/// `_tuning.Tuning`: the scheduler, the backward's CTAs, the checking mode, the forward and backward
-/// kernels, and the plan.
-#[derive(FromPyObject)]
-struct Tuning(
-    Option<PyBackedStr>,
-    Option<u32>,
-    bool,
-    Option<Py<Kernel>>,
-    Option<Py<Kernel>>,
-    Option<Py<Plan>>,
-);
-
-/// What both passes take: the device and stream, `q`, `k` and `v`, the query offsets, key offsets and
-/// used keys, and the settings.
-#[derive(FromPyObject)]
-pub struct Call(
-    Py<Device>,
-    usize,
-    [RawTensor; 3],
-    [Option<RawTensor>; 3],
-    Options,
-    Tuning,
-    Option<Scores>,
-);
+pub struct Call(Py<Device>, usize, Qkv, Options, Tuning, Option<VariantCall>);
 
 impl Call {
     /// Gives `run` the device and the attention that the call describes.
-    pub fn with<'a, R>(
-        &'a self,
-        run: impl FnOnce(&tlx_runtime::Device, Attention<'a>) -> PyResult<Result<R>>,
-    ) -> PyResult<R> {
-        let device = self.0.get().on_stream(self.1);
-        let outcome = match self.attention(&device) {
-            Ok(attention) => run(&device, attention)?,
-            Err(error) => Err(error),
-        };
-        outcome.map_err(|error| exception_on(&device, error))
-    }
-
-    /// As [`Call::with_blocks`], with the call's variant or its options on the scores.
-    fn with_scores(
+    fn with<R>(
         &self,
-        blocks: Option<RawBlocks>,
-        run: impl FnOnce(&tlx_runtime::Device, Attention) -> PyResult<Result<()>>,
-    ) -> PyResult<()> {
-        self.with_blocks(blocks, |device, attention| match &self.6 {
-            None => run(device, attention),
-            Some(scores) => match scores.arguments(device) {
-                Ok(arguments) => run(device, scores.apply(attention, &arguments)),
-                Err(error) => Ok(Err(error)),
-            },
-        })
-    }
-
-    fn attention(&self, device: &tlx_runtime::Device) -> Result<Attention<'_>> {
-        let Self(_, _, [q, k, v], [q_offsets, k_offsets, k_used], options, tuning, _) = self;
-        let Options(scale, causal, left, right, top_left, shared_q, deterministic, margin, longest) =
-            *options;
-        let Tuning(scheduler, backward_ctas, check_offsets, forward, backward, plan) = tuning;
-        let bound = |bound: i64| bound.clamp(i32::MIN.into(), i32::MAX.into()) as i32;
-        let mut attention =
-            Attention::new(view(device, "q", q)?, view(device, "k", k)?, view(device, "v", v)?)
-                .causal(causal)
-                .window(left.map(bound), right.map(bound))
-                .alignment(if top_left { Alignment::TopLeft } else { Alignment::BottomRight })
-                .shared_q(shared_q)
-                .deterministic(deterministic)
-                .sm_margin(margin)
-                .check_offsets(*check_offsets);
-        if let Some(offsets) = q_offsets {
-            attention = attention.q_offsets(view(device, "q_offsets", offsets)?);
-        }
-        if let Some(offsets) = k_offsets {
-            attention = attention.k_offsets(view(device, "k_offsets", offsets)?);
-        }
-        if let Some(lengths) = k_used {
-            attention = attention.k_used(view(device, "k_used", lengths)?);
-        }
-        if let Some(keys) = longest.and_then(|keys| keys.try_into().ok()) {
-            attention = attention.longest_keys(keys);
-        }
-        if let Some(scale) = scale {
-            attention = attention.scale(scale);
-        }
-        if let Some(name) = scheduler {
-            attention = attention.scheduler(scheduler_named(name)?);
-        }
-        if let Some(ctas) = *backward_ctas {
-            attention = attention.backward_ctas(ctas);
-        }
-        if let Some(plan) = plan {
-            attention = attention.plan(plan.get().used_on(self.1, device));
-        }
-        if let Some(kernel) = forward {
-            // SAFETY: whoever loads a kernel vouches for it; `load` says so.
-            attention = unsafe { attention.with_forward_kernel(&kernel.get().0) };
-        }
-        if let Some(kernel) = backward {
-            // SAFETY: as above.
-            attention = unsafe { attention.with_backward_kernel(&kernel.get().0) };
-        }
-        Ok(attention)
+        run: impl FnOnce(&tlx_runtime::Device, Attention) -> PyResult<Result<R>>,
+    ) -> PyResult<R> {
+        let Self(device, stream, Qkv([q, k, v]), options, tuning, variant) = self;
+        let device = &device.get().on_stream(*stream);
+        let describe_and_run = || {
+            let blocks = options.blocks(device)?;
+            let variant = variant.as_ref().map(|it| it.bind(device)).transpose()?;
+            let mut attention =
+                Attention::new(view(device, "q", q)?, view(device, "k", k)?, view(device, "v", v)?);
+            if let Some((variant, arguments)) = &variant {
+                attention = attention.variant(variant, arguments);
+            }
+            let attention = options.apply(device, attention, &blocks)?;
+            Ok(run(device, tuning.apply(device, *stream, attention)?))
+        };
+        let raise = |error| exception_on(device, error);
+        describe_and_run().map_err(raise)??.map_err(raise)
     }
 }
 
@@ -158,20 +75,8 @@ pub fn view<'a>(
     raw.view(None, device, "attention", name)
 }
 
-fn scheduler_named(name: &str) -> Result<Scheduler> {
-    match name {
-        "zigzag" => Ok(Scheduler::Zigzag),
-        "counter" => Ok(Scheduler::Counter),
-        "launch_control" => Ok(Scheduler::LaunchControl),
-        _ => {
-            let reason = format!("expected zigzag, counter or launch_control, found `{name}`");
-            Err(Error::argument("attention", "scheduler", reason))
-        }
-    }
-}
-
 /// Runs `pass` without the interpreter's lock, on scratch from `allocate(bytes)` if it needs any.
-pub fn with_scratch(
+fn with_scratch(
     allocate: &Bound<PyAny>,
     device: &tlx_runtime::Device,
     attention: Attention,
@@ -189,18 +94,23 @@ pub fn with_scratch(
     }
 }
 
-/// Enqueues the forward pass.
+/// Enqueues the forward pass. MXFP8's backward pass needs `centred_lse`.
 #[pyfunction]
+#[pyo3(signature = (call, allocate, out, lse, centred_lse=None))]
 pub fn attention_forward(
     call: Call,
+    allocate: &Bound<PyAny>,
     #[pyo3(from_py_with = RawTensor::fresh)] out: RawTensor,
     #[pyo3(from_py_with = RawTensor::fresh)] lse: RawTensor,
-    allocate: &Bound<PyAny>,
-    blocks: Option<RawBlocks>,
+    centred_lse: Option<RawTensor>,
 ) -> PyResult<()> {
-    call.with_scores(blocks, |device, attention| {
+    call.with(|device, attention| {
         let bytes = attention.forward_scratch_bytes(device);
         with_scratch(allocate, device, attention, bytes, |attention| {
+            let mut attention = attention;
+            if let Some(lse) = &centred_lse {
+                attention = attention.centred_lse(view(device, "centred_lse", lse)?);
+            }
             attention.forward(device, view(device, "out", &out)?, view(device, "lse", &lse)?)
         })
     })
@@ -208,28 +118,56 @@ pub fn attention_forward(
 
 /// Enqueues the backward pass, which reads `out`, `lse` and `dout`, and writes `dq`, `dk`, `dv`
 /// and the gradients of the variant's `learned` tensors.
+///
+/// MXFP8 takes the LSE of the centred keys, and `rounded_dout` with its scales along both axes.
 #[pyfunction]
 pub fn attention_backward(
     call: Call,
-    tensors: [RawTensor; 6],
+    allocate: &Bound<PyAny>,
+    read: [RawTensor; 3],
+    written: Qkv,
     dlse: Option<RawTensor>,
     learned: Vec<(PyBackedStr, RawTensor)>,
-    allocate: &Bound<PyAny>,
-    blocks: Option<RawBlocks>,
+    rounded_dout: Option<[RawTensor; 3]>,
 ) -> PyResult<()> {
-    call.with_scores(blocks, |device, attention| {
+    call.with(|device, attention| {
         let bytes = attention.backward_scratch_bytes(device);
         with_scratch(allocate, device, attention, bytes, |attention| {
-            let at = |index: usize, name| view(device, name, &tensors[index]);
+            let ([out, lse, dout], Qkv([dq, dk, dv])) = (&read, &written);
+            let of = |name, raw| view(device, name, raw);
+            let (mut attention, out, lse) = (attention, of("out", out)?, of("lse", lse)?);
             let mut gradients =
-                Gradients::new(at(2, "dout")?, at(3, "dq")?, at(4, "dk")?, at(5, "dv")?);
+                Gradients::new(of("dout", dout)?, of("dq", dq)?, of("dk", dk)?, of("dv", dv)?);
             if let Some(dlse) = &dlse {
                 gradients = gradients.dlse(view(device, "dlse", dlse)?);
             }
+            if let Some(rounded) = &rounded_dout {
+                let part = |index: usize| view(device, "dout", &rounded[index]);
+                gradients = gradients.mxfp8_dout(part(0)?, MxScales::squares(part(1)?, part(2)?));
+                attention = attention.centred_lse(lse);
+            }
             let learned = learned.iter().map(|(name, raw)| Ok((&**name, view(device, name, raw)?)));
             let learned = learned.collect::<Result<Vec<_>>>()?;
-            attention.backward(device, at(0, "out")?, at(1, "lse")?, gradients.learned(&learned))
+            attention.backward(device, out, lse, gradients.learned(&learned))
         })
+    })
+}
+
+/// Enqueues the selection of blocks, and writes it to `mask`.
+#[pyfunction]
+pub fn select_blocks(
+    call: Call,
+    allocate: &Bound<PyAny>,
+    mask: RawTensor,
+    ratio: f32,
+    query_block: usize,
+    keep_diagonal: bool,
+) -> PyResult<()> {
+    let selection = Selection::new(ratio).query_block(query_block).keep_diagonal(keep_diagonal);
+    call.with(|device, attention| {
+        let mask = || view(device, "mask", &mask);
+        let bytes = mask().and_then(|it| attention.select_scratch_bytes(selection, it.shape()));
+        with_scratch(allocate, device, attention, bytes, |it| it.select(device, selection, mask()?))
     })
 }
 

@@ -7,16 +7,24 @@ use tlx_runtime::Result;
 use crate::attention::view;
 use crate::device::Device;
 use crate::error::exception_on;
-use crate::tensor::RawTensor;
+use crate::tensor::{Qkv, RawTensor};
 
-/// `_block.Options`: the block size, causal, the scale, interleaved pairs, a rotated `v` and the margin.
+/// `_block.Options`.
 #[derive(FromPyObject)]
-struct Options(usize, bool, Option<f32>, bool, bool, u32);
+struct Options {
+    offsets: RawTensor,
+    sinu_pos: Option<RawTensor>,
+    block_size: usize,
+    causal: bool,
+    scale: Option<f32>,
+    interleaved: bool,
+    rotate_v: bool,
+    sm_margin: u32,
+}
 
-/// What both passes take: the device and stream, `q`, `k`, `v` and the offsets, the rotary table, the
-/// options and the checking mode.
+/// What both passes take: the device and stream, `q`, `k` and `v`, the options and the checking mode.
 #[derive(FromPyObject)]
-pub struct Call(Py<Device>, usize, [RawTensor; 4], Option<RawTensor>, Options, bool);
+pub struct Call(Py<Device>, usize, Qkv, Options, bool);
 
 impl Call {
     /// Runs `pass` without the interpreter's lock.
@@ -31,20 +39,21 @@ impl Call {
     }
 
     fn attention(&self, device: &tlx_runtime::Device) -> Result<BlockAttention<'_>> {
-        let Self(_, _, [q, k, v, offsets], sinu_pos, options, check_offsets) = self;
-        let Options(block_size, causal, scale, interleaved, rotate_v, margin) = *options;
+        let Self(_, _, Qkv([q, k, v]), options, check_offsets) = self;
         let (q, k, v) = (view(device, "q", q)?, view(device, "k", k)?, view(device, "v", v)?);
-        let mut attention = BlockAttention::new(q, k, v, view(device, "offsets", offsets)?)
-            .block_size(block_size)
-            .causal(causal)
-            .sm_margin(margin)
-            .check_offsets(*check_offsets);
-        if let Some(scale) = scale {
+        let mut attention =
+            BlockAttention::new(q, k, v, view(device, "offsets", &options.offsets)?)
+                .block_size(options.block_size)
+                .causal(options.causal)
+                .sm_margin(options.sm_margin)
+                .check_offsets(*check_offsets);
+        if let Some(scale) = options.scale {
             attention = attention.scale(scale);
         }
-        if let Some(table) = sinu_pos {
+        if let Some(table) = &options.sinu_pos {
             let rotary = Rotary::new(view(device, "sinu_pos", table)?);
-            attention = attention.rotary(rotary.interleaved(interleaved).rotate_v(rotate_v));
+            attention = attention
+                .rotary(rotary.interleaved(options.interleaved).rotate_v(options.rotate_v));
         }
         Ok(attention)
     }
@@ -52,16 +61,22 @@ impl Call {
 
 /// Enqueues the forward pass.
 #[pyfunction]
-pub fn block_forward(py: Python, call: Call, out: RawTensor) -> PyResult<()> {
+pub fn block_forward(
+    py: Python,
+    call: Call,
+    #[pyo3(from_py_with = RawTensor::fresh)] out: RawTensor,
+) -> PyResult<()> {
     call.run(py, |device, attention| attention.forward(device, view(device, "out", &out)?))
 }
 
 /// Enqueues the backward pass, which reads `dout`, and writes `dq`, `dk` and `dv`.
 #[pyfunction]
-pub fn block_backward(py: Python, call: Call, tensors: [RawTensor; 4]) -> PyResult<()> {
+pub fn block_backward(py: Python, call: Call, dout: RawTensor, written: Qkv) -> PyResult<()> {
     call.run(py, |device, attention| {
-        let at = |index: usize, name| view(device, name, &tensors[index]);
-        let gradients = Gradients::new(at(0, "dout")?, at(1, "dq")?, at(2, "dk")?, at(3, "dv")?);
-        attention.backward(device, gradients)
+        let (Qkv([dq, dk, dv]), of) = (&written, |name, raw| view(device, name, raw));
+        attention.backward(
+            device,
+            Gradients::new(of("dout", &dout)?, of("dq", dq)?, of("dk", dk)?, of("dv", dv)?),
+        )
     })
 }

@@ -43,11 +43,13 @@ pub enum Location {
     Elsewhere,
 }
 
+#[derive(Clone)]
 pub struct Layout {
     pub location: Location,
     /// `None` if kernels have no such elements.
     pub dtype: Option<Dtype>,
     pub address: u64,
+    element_bytes: usize,
     /// The extents, and then the strides.
     axes: Vec<usize>,
 }
@@ -78,11 +80,21 @@ impl Layout {
             _ => Location::Elsewhere,
         };
         let address = (found.data as u64).wrapping_add(found.byte_offset);
-        Ok(Some(Self { location, dtype: dtype(&found), address, axes }))
+        let element_bytes = usize::from(found.bits) * usize::from(found.lanes) / 8;
+        Ok(Some(Self { location, dtype: dtype(&found), address, element_bytes, axes }))
     }
 
     pub fn shape_and_strides(&self) -> (&[usize], &[usize]) {
         self.axes.split_at(self.axes.len() / 2)
+    }
+
+    /// That of one part of a tensor of shape `[.., parts, heads, head_dim]`, if it has that part.
+    pub fn part(&self, index: usize) -> Option<Self> {
+        let rank = self.axes.len() / 2;
+        let (axis, mut part) = (rank.checked_sub(3)?, self.clone());
+        let (stride, parts) = (part.axes.remove(rank + axis), part.axes.remove(axis));
+        part.address = part.address.wrapping_add((index * stride * self.element_bytes) as u64);
+        (index < parts).then_some(part)
     }
 }
 

@@ -10,15 +10,17 @@ mod dlpack;
 mod error;
 mod interrupt;
 mod kernel;
-mod low_precision;
-mod sparse;
+mod options;
+mod quantiser;
 mod tensor;
 mod variant;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::attention::{Plan, attention_backward, attention_forward, attention_plan};
+    use crate::attention::{
+        Plan, attention_backward, attention_forward, attention_plan, select_blocks,
+    };
     #[pymodule_export]
     use crate::block::{block_backward, block_forward};
     #[pymodule_export]
@@ -28,11 +30,7 @@ mod _native {
     #[pymodule_export]
     use crate::kernel::{Kernel, Shipped, shipped_kernels};
     #[pymodule_export]
-    use crate::low_precision::{
-        dequantise, mxfp8_backward, quantise_fp8, quantise_mxfp8, scaled_forward,
-    };
-    #[pymodule_export]
-    use crate::sparse::select_blocks;
+    use crate::quantiser::{dequantise, quantise};
     #[pymodule_export]
     use crate::variant::Variant;
 

@@ -54,6 +54,11 @@ impl RawTensor {
         Ok(Self { owner: tensor.clone().unbind(), layout, storage_end: u64::MAX })
     }
 
+    fn part(&self, py: Python, index: usize) -> Self {
+        let layout = self.layout.as_ref().and_then(|layout| layout.part(index));
+        Self { owner: self.owner.clone_ref(py), layout, storage_end: self.storage_end }
+    }
+
     /// Views the argument `name` of `function`. PyTorch has no FP6, so where such elements are
     /// `wanted`, bytes stand for them.
     pub fn view(
@@ -95,5 +100,25 @@ impl RawTensor {
         Python::attach(|py| {
             self.owner.getattr(py, name).map(|it| it.to_string()).unwrap_or_default()
         })
+    }
+}
+
+/// `q`, `k` and `v` or their gradients, from those three, from `q` and a packed `kv`, or from a
+/// packed `qkv`. PyTorch's `unbind` would cost the host microseconds.
+pub struct Qkv(pub [RawTensor; 3]);
+
+impl FromPyObject<'_, '_> for Qkv {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<PyAny>) -> PyResult<Self> {
+        let (py, at) = (object.py(), |index| object.get_item(index)?.extract::<RawTensor>());
+        Ok(Self(match object.len()? {
+            1 => at(0).map(|qkv| [0, 1, 2].map(|index| qkv.part(py, index)))?,
+            2 => {
+                let kv = at(1)?;
+                [at(0)?, kv.part(py, 0), kv.part(py, 1)]
+            }
+            _ => [at(0)?, at(1)?, at(2)?],
+        }))
     }
 }

@@ -1,10 +1,10 @@
-//! Variants and the built-in options on the scores, from Python's values.
+//! Variants, and their arguments from Python's values.
 
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use tlx_kernels::{Attention, Field};
+use tlx_kernels::Field;
 use tlx_runtime::{Arg, Device, Dtype, Error, Result};
 
 use crate::attention::view;
@@ -32,47 +32,27 @@ impl Variant {
     }
 }
 
-/// `_passes.Scores`: a variant, or `None` for the built-in options; and the tensors and the scalars.
+/// A variant, with its tables and its scalars by name.
 #[derive(FromPyObject)]
-pub struct Scores(
-    Option<Py<Variant>>,
-    Vec<(PyBackedStr, RawTensor)>,
-    Vec<(PyBackedStr, Py<PyAny>)>,
-);
+pub struct VariantCall(Py<Variant>, Vec<(PyBackedStr, RawTensor)>, Vec<(PyBackedStr, Py<PyAny>)>);
 
-impl Scores {
-    /// The arguments that [`Scores::apply`] takes. Python's numbers get the types of their fields.
-    pub fn arguments(&self, device: &Device) -> Result<Vec<(&str, Arg<'_>)>> {
-        let Self(variant, tensors, scalars) = self;
-        let tensors =
-            tensors.iter().map(|(name, raw)| Ok((&**name, view(device, name, raw)?.into())));
-        let scalars = scalars.iter().filter(|_| variant.is_some()).map(|(name, value)| {
-            let mut fields = variant.iter().flat_map(|variant| &variant.get().1);
-            let dtype = fields.find(|it| it.name == **name).map_or(Dtype::F32, |it| it.dtype);
+type Arguments<'a> = Vec<(&'a str, Arg<'a>)>;
+
+impl VariantCall {
+    /// The kernels and their arguments. Python's numbers get the types of their fields.
+    pub fn bind(&self, device: &Device) -> Result<(&tlx_kernels::Variant, Arguments<'_>)> {
+        let Self(variant, tables, scalars) = self;
+        let Variant(kernels, fields) = variant.get();
+        let tables =
+            tables.iter().map(|(name, raw)| Ok((&**name, view(device, name, raw)?.into())));
+        let scalars = scalars.iter().map(|(name, value)| {
+            let dtype =
+                fields.iter().find(|it| it.name == **name).map_or(Dtype::F32, |it| it.dtype);
             let arg = Python::attach(|py| scalar(dtype, value.bind(py)));
             let refusal =
                 || Error::argument("attention", name, format!("expected {dtype}, found {value}"));
             Ok((&**name, arg.ok_or_else(refusal)?))
         });
-        tensors.chain(scalars).collect()
-    }
-
-    pub fn apply<'a>(
-        &'a self,
-        mut attention: Attention<'a>,
-        arguments: &'a [(&str, Arg)],
-    ) -> Attention<'a> {
-        if let Some(variant) = &self.0 {
-            return attention.variant(&variant.get().0, arguments);
-        }
-        let tensor = |name| arguments.iter().find(|(its, _)| *its == name)?.1.tensor().copied();
-        let number = |name| {
-            let (_, value) = self.2.iter().find(|(its, _)| its == name)?;
-            Some(Python::attach(|py| value.extract(py)).unwrap_or(f32::NAN))
-        };
-        attention = number("soft_cap").into_iter().fold(attention, Attention::soft_cap);
-        attention = tensor("slopes").into_iter().fold(attention, Attention::alibi);
-        let dropout = number("dropout").zip(tensor("seed"));
-        dropout.map_or(attention, |(probability, seed)| attention.dropout(probability, seed))
+        Ok((kernels, tables.chain(scalars).collect::<Result<_>>()?))
     }
 }

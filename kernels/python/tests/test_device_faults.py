@@ -42,7 +42,8 @@ def test_blocks_that_a_sequence_outruns(any_device):
     out = tlx.block_sparse_attention(x, x, x, mask, **lengths)
     with reported("blocks"):
         tlx.synchronize()
-    assert out[:20].isfinite().all() and out[20:].isnan().all()
+    assert out[:20].isfinite().all()
+    assert out[20:].isnan().all()
     tlx.select_blocks(x, x, 0.5, **lengths, max_seqlen_q=256, max_seqlen_k=256)
     with reported("blocks"):
         tlx.synchronize()

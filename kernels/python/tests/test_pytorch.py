@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import checkpoint
 
 import tlx_kernels as tlx
+from tlx_kernels._options import Options
 
 
 def varlen(q: Tensor, kv: Tensor, offsets: Tensor) -> Tensor:
@@ -46,12 +47,19 @@ def test_opcheck(any_device: str, form: str) -> None:
         "packed": ([randn(9, 3, 1, 64, device=any_device)], (offsets, offsets, None)),
         "shared": ([randn(n, 1, 64, device=any_device) for n in (4, 9, 9)], (None, offsets, None)),
     }[form]
-    rest = (*lengths, None, True, 5, None, False, form == "shared", True, 0, 6)
+    rest = Options(
+        *lengths,
+        causal=True,
+        window_left=5,
+        shared_q=form == "shared",
+        deterministic=True,
+        longest_keys=6,
+    )
     torch.library.opcheck(torch.ops.tlx_kernels.attention.default, (inputs, *rest))
     inputs = [tensor.detach() for tensor in inputs]
     out, lse = torch.ops.tlx_kernels.attention(inputs, *rest)
     backward = torch.ops.tlx_kernels.attention_backward.default
-    torch.library.opcheck(backward, (out.cos(), torch.ones_like(lse), out, lse, inputs, *rest))
+    torch.library.opcheck(backward, (inputs, *rest, [out, lse], out.cos(), torch.ones_like(lse)))
 
 
 def test_one_compiled_graph_serves_every_shape(any_device: str) -> None:

@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -13,8 +14,10 @@ import torch
 from conftest import needs_gpu
 from helpers import assert_equal, check, int32, randn, with_gradients
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import tlx_kernels as tlx
+from tlx_kernels import _variant_files
 from tlx_kernels._seed import draw_seed
 from tlx_kernels.selftest._reference import dense, dropout_factors, jagged
 
@@ -117,6 +120,29 @@ def test_a_variant_is_pickled_by_its_folder(decay: tlx.Variant) -> None:
     )
     assert child.stdout == b"<variant decay(rates)>\n"
     assert copy.deepcopy(decay) is decay
+
+
+@pytest.mark.usefixtures("simulator", "decay")
+def test_a_graph_names_its_variants_files(tmp_path: Path) -> None:
+    for path in Path(os.environ["TLX_HOW_TO"]).glob("sm_100*/decay_*.tlx"):
+        (tmp_path / path.parent.name).mkdir(exist_ok=True)
+        shutil.copy(path, tmp_path / path.parent.name)
+    variant, inputs = tlx.load_variant(tmp_path, "decay"), [*three("cpu"), torch.rand(2)]
+    graph = make_fx(lambda q, k, v, rates: variant(q, k, v, rates=rates))(*inputs)
+    expected = variant(*inputs[:3], rates=inputs[3])
+
+    # As in another process, which has loaded nothing.
+    _variant_files.read.cache_clear()
+    assert graph(*inputs).equal(expected)
+
+    for path in tmp_path.glob("*/decay_backward*.tlx"):
+        path.unlink()
+    assert graph(*inputs).equal(expected)
+    with pytest.raises(ValueError, match="has no backward"):
+        tlx.load_variant(tmp_path, "decay")(*inputs[:3], rates=inputs[3]).sum().backward()
+    _variant_files.read.cache_clear()
+    with pytest.raises(ValueError, match="have changed since"):
+        graph(*inputs)
 
 
 def plain_decay(q: Tensor, k: Tensor, v: Tensor, rates: Tensor) -> tuple[Tensor, Tensor]:

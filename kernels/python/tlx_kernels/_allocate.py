@@ -5,30 +5,33 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
-from torch._C import _get_deterministic_algorithms
+
+from ._torch import current_device, empty_on_cpu, empty_on_gpu, is_deterministic
 
 Allocate = Callable[[Tensor, tuple[int, ...], torch.dtype], Tensor]
 """Makes a tensor of a shape and a type, on the device of another."""
 
-# What compiled code calls. PyTorch declares no types for them.
-_on_gpu: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]
-_on_cpu: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cpu"]
-
 
 def allocator(like: Tensor) -> Allocate:
     """The fastest way that serves `like`, a plain tensor on a GPU or the CPU."""
-    is_elsewhere = like.is_cuda and like.get_device() != torch._C._cuda_getDevice()
     # With deterministic algorithms, PyTorch's own functions fill what they allocate.
-    return new_empty if is_elsewhere or _get_deterministic_algorithms() else _past_the_dispatcher
+    if is_deterministic() or not (empty_on_gpu and empty_on_cpu):
+        return new_empty
+    if like.is_cuda:
+        return _on_gpu if like.get_device() == current_device() else new_empty
+    return _on_cpu
 
 
 def new_empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    # PyTorch parses separate extents faster than a tuple.
-    return like.new_empty(*shape, dtype=dtype)
+    return like.new_empty(shape, dtype=dtype)
 
 
-def _past_the_dispatcher(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return (_on_gpu if like.is_cuda else _on_cpu)(shape, _strides(shape), dtype)
+def _on_gpu(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return empty_on_gpu(shape, _strides(shape), dtype)  # type: ignore[no-any-return]
+
+
+def _on_cpu(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return empty_on_cpu(shape, _strides(shape), dtype)  # type: ignore[no-any-return]
 
 
 @lru_cache(maxsize=256)
@@ -36,4 +39,4 @@ def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides = [1]
     for extent in shape[:0:-1]:
         strides.append(strides[-1] * max(extent, 1))
-    return (*strides[::-1],)
+    return (*strides[::-1],)[: len(shape)]

@@ -2,28 +2,15 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ._arguments import Window, count, flag, number, window_bounds
-from ._call import call
+from ._arguments import Window, flag, mistyped, number
+from ._call import FLASH_NAMES, Result, call, lengths, usual_options
 from ._errors import about, unsupported
-from ._operators import Attend
-from ._passes import Options, hint
-from ._scores import built_in
+from ._operator import Tensors
+from ._options import hint
 
-Result = Tensor | Any
-"""A tensor, unless an argument asks for a tuple."""
-
-# What each function calls the arguments that the passes name otherwise.
-FLASH_NAMES = {
-    "scale": "softmax_scale",
-    "q_offsets": "cu_seqlens_q",
-    "k_offsets": "cu_seqlens_k",
-    "k_used": "seqused_k",
-    "dropout": "dropout_p",
-    "soft_cap": "softcap",
-    "slopes": "alibi_slopes",
-}
 _KV_NAMES = FLASH_NAMES | {"k": "kv", "v": "kv"}
 _QKV_NAMES = (
     FLASH_NAMES
@@ -83,10 +70,12 @@ def flash_attn_func(
         ValueError: For a wrong dtype, shape, device, stride or alignment.
     """
     name = "flash_attn_func"
-    scores = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
-    options = call_options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
-    outputs = call(name, FLASH_NAMES, (q, k, v), (None, None, seqused_k), options, scores)
-    return _result(name, outputs, return_attn_probs, return_lse)
+    fields = lengths(None, None, seqused_k)
+    _add_dropout_and_alibi(name, fields, dropout_p, alibi_slopes, return_attn_probs)
+    options = usual_options(
+        name, fields, softmax_scale, causal, window_size, softcap, deterministic, sm_margin
+    )
+    return _result(name, call(name, FLASH_NAMES, (q, k, v), options), return_attn_probs, return_lse)
 
 
 def flash_attn_kvpacked_func(
@@ -110,10 +99,12 @@ def flash_attn_kvpacked_func(
     The backward pass writes the gradient of `kv` in one piece, without a copy.
     """
     name = "flash_attn_kvpacked_func"
-    scores = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
-    options = call_options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
-    outputs = call(name, _KV_NAMES, (q, kv), (None, None, seqused_k), options, scores)
-    return _result(name, outputs, return_attn_probs, return_lse)
+    fields = lengths(None, None, seqused_k)
+    _add_dropout_and_alibi(name, fields, dropout_p, alibi_slopes, return_attn_probs)
+    options = usual_options(
+        name, fields, softmax_scale, causal, window_size, softcap, deterministic, sm_margin
+    )
+    return _result(name, call(name, _KV_NAMES, (q, kv), options), return_attn_probs, return_lse)
 
 
 def flash_attn_qkvpacked_func(
@@ -135,10 +126,12 @@ def flash_attn_qkvpacked_func(
     The backward pass writes the gradient of `qkv` in one piece, without a copy.
     """
     name = "flash_attn_qkvpacked_func"
-    scores = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
-    options = call_options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
-    outputs = call(name, _QKV_NAMES, (qkv,), (None, None, None), options, scores)
-    return _result(name, outputs, return_attn_probs, return_lse)
+    fields = lengths(None, None)
+    _add_dropout_and_alibi(name, fields, dropout_p, alibi_slopes, return_attn_probs)
+    options = usual_options(
+        name, fields, softmax_scale, causal, window_size, softcap, deterministic, sm_margin
+    )
+    return _result(name, call(name, _QKV_NAMES, (qkv,), options), return_attn_probs, return_lse)
 
 
 def flash_attn_varlen_func(
@@ -184,15 +177,12 @@ def flash_attn_varlen_func(
     name = "flash_attn_varlen_func"
     if block_table is not None:
         raise unsupported(name, "block_table", "paged keys are not supported; pass None")
-    scores = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
-    longest = hint(longest=max_seqlen_k)
-    options = call_options(
-        name, softmax_scale, causal, window_size, deterministic, sm_margin, longest
+    fields = lengths(cu_seqlens_q, cu_seqlens_k, seqused_k, hint(longest=max_seqlen_k))
+    _add_dropout_and_alibi(name, fields, dropout_p, alibi_slopes, return_attn_probs)
+    options = usual_options(
+        name, fields, softmax_scale, causal, window_size, softcap, deterministic, sm_margin
     )
-    outputs = call(
-        name, FLASH_NAMES, (q, k, v), (cu_seqlens_q, cu_seqlens_k, seqused_k), options, scores
-    )
-    return _result(name, outputs, return_attn_probs, return_lse)
+    return _result(name, call(name, FLASH_NAMES, (q, k, v), options), return_attn_probs, return_lse)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -217,15 +207,12 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Result:
     """`flash_attn_varlen_func` with `kv` of shape `[k_tokens, 2, kv_heads, head_dim]`."""
     name = "flash_attn_varlen_kvpacked_func"
-    scores = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
-    longest = hint(longest=max_seqlen_k)
-    options = call_options(
-        name, softmax_scale, causal, window_size, deterministic, sm_margin, longest
+    fields = lengths(cu_seqlens_q, cu_seqlens_k, seqused_k, hint(longest=max_seqlen_k))
+    _add_dropout_and_alibi(name, fields, dropout_p, alibi_slopes, return_attn_probs)
+    options = usual_options(
+        name, fields, softmax_scale, causal, window_size, softcap, deterministic, sm_margin
     )
-    outputs = call(
-        name, _KV_NAMES, (q, kv), (cu_seqlens_q, cu_seqlens_k, seqused_k), options, scores
-    )
-    return _result(name, outputs, return_attn_probs, return_lse)
+    return _result(name, call(name, _KV_NAMES, (q, kv), options), return_attn_probs, return_lse)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -246,60 +233,44 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Result:
     """`flash_attn_varlen_func` with `qkv` of shape `[tokens, 3, heads, head_dim]`."""
     name = "flash_attn_varlen_qkvpacked_func"
-    scores = _scores(name, dropout_p, softcap, alibi_slopes, return_attn_probs)
-    longest = hint(longest=max_seqlen)
-    options = call_options(
-        name, softmax_scale, causal, window_size, deterministic, sm_margin, longest
+    fields = lengths(cu_seqlens, cu_seqlens, None, hint(longest=max_seqlen))
+    _add_dropout_and_alibi(name, fields, dropout_p, alibi_slopes, return_attn_probs)
+    options = usual_options(
+        name, fields, softmax_scale, causal, window_size, softcap, deterministic, sm_margin
     )
-    outputs = call(name, _QKV_NAMES, (qkv,), (cu_seqlens, cu_seqlens, None), options, scores)
-    return _result(name, outputs, return_attn_probs, return_lse)
+    return _result(name, call(name, _QKV_NAMES, (qkv,), options), return_attn_probs, return_lse)
 
 
-def _scores(
+def _add_dropout_and_alibi(
     function: str,
+    fields: dict[str, Any],
     dropout_p: float,
-    softcap: float | None,
     alibi_slopes: Tensor | None,
     return_attn_probs: bool,
-) -> Attend | None:
-    # The usual types are told here, as each call of a function adds to the host's cost.
-    if type(dropout_p) is not float or type(softcap) is not float:
+) -> None:
+    if type(dropout_p) is not float:
         dropout_p = number(function, "dropout_p", dropout_p)
-        softcap = 0.0 if softcap is None else number(function, "softcap", softcap)
-    if dropout_p != 0 and flag(function, "return_attn_probs", return_attn_probs):
-        reason = "dropout's mask is not kept; use `return_lse`"
-        raise unsupported(function, "return_attn_probs", reason)
-    return built_in(dropout_p, softcap, alibi_slopes)
+    if dropout_p != 0:
+        if flag(function, "return_attn_probs", return_attn_probs):
+            reason = "dropout's mask is not kept; use `return_lse`"
+            raise unsupported(function, "return_attn_probs", reason)
+        fields["dropout"] = dropout_p
+    if alibi_slopes is not None:
+        if not isinstance(alibi_slopes, Tensor):
+            raise mistyped(function, "alibi_slopes", "a tensor", alibi_slopes)
+        if alibi_slopes.requires_grad and torch.is_grad_enabled():
+            reason = "they get no gradient; detach them, or write a variant that learns them"
+            raise unsupported(function, "alibi_slopes", reason)
+        fields["slopes"] = alibi_slopes.contiguous()
 
 
-def call_options(
-    function: str,
-    scale: float | None,
-    causal: bool,
-    window_size: Window,
-    deterministic: bool,
-    sm_margin: int,
-    longest_keys: int | None = None,
-) -> Options:
-    if scale is not None:
-        scale = number(function, "softmax_scale", scale)
-    if type(causal) is not bool or type(deterministic) is not bool:
-        causal = flag(function, "causal", causal)
-        deterministic = flag(function, "deterministic", deterministic)
-    left, right = window_bounds(function, window_size)
-    margin = count(function, "sm_margin", sm_margin)
-    return Options(scale, causal, left, right, False, False, deterministic, margin, longest_keys)
-
-
-def _result(
-    function: str, outputs: tuple[Tensor, Tensor], return_attn_probs: bool, return_lse: bool
-) -> Result:
+def _result(function: str, outputs: Tensors, return_attn_probs: bool, return_lse: bool) -> Result:
+    out, lse = outputs
     if type(return_attn_probs) is not bool or type(return_lse) is not bool:
         return_attn_probs = flag(function, "return_attn_probs", return_attn_probs)
         return_lse = flag(function, "return_lse", return_lse)
     if not return_attn_probs:
-        return outputs if return_lse else outputs[0]
-    out, lse = outputs
+        return (out, lse) if return_lse else out
     if return_lse:
         raise ValueError(about(function, "return_lse", "pass it or `return_attn_probs`, not both"))
     return out, lse, lse.new_empty(0, dtype=out.dtype)

@@ -1,28 +1,29 @@
 """Block attention over jagged sequences, with a fused rotary embedding."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import _native, _tuning
+from . import _native
+from ._allocate import Allocate, allocator, new_empty
 from ._arguments import count, flag, optional_number
 from ._call import autocast
 from ._device import locate
-from ._errors import FUNCTION, about, expect_tensor, expect_unnested, refusing_as
-from ._operators import Context, expect_operands
-from ._passes import copyable, unpack
+from ._errors import FUNCTION, about, expect_tensor, expect_unnested, refusing_as, unsupported
+from ._operator import BACKWARD_ARGUMENTS, Operator, Tensors, differentiable
+from ._passes import copyable
+from ._tuning import Tuning
 
-_CALL = (
-    "Tensor[] inputs, Tensor offsets, Tensor? sinu_pos, int block_size, bool causal, float? scale, "
-    "bool interleaved, bool rotate_v, SymInt sm_margin"
-)
+_NAMES = {"scale": "softmax_scale"}
+_QKV_NAMES = _NAMES | dict.fromkeys("qkv", "qkv")
 
 
 class Options(NamedTuple):
-    """The operators and the native half read the fields by position."""
+    """The operators' schema is made from these fields, and the native half reads them by name."""
 
+    offsets: Tensor
+    sinu_pos: Tensor | None
     block_size: int
     causal: bool
     scale: float | None
@@ -67,8 +68,14 @@ def block_attention(
     Returns:
         `out`, shaped like `q`. Rows outside every sequence get zeros.
     """
-    options = Options(block_size, causal, softmax_scale, interleaved, rotate_v, sm_margin)
-    return _call("block_attention", {"q": q, "k": k, "v": v}, offsets, sinu_pos, options)
+    with refusing_as("block_attention", _NAMES):
+        expect_unnested("q", q)
+        expect_unnested("k", k)
+        expect_unnested("v", v)
+        options = _options(
+            offsets, sinu_pos, block_size, causal, softmax_scale, interleaved, rotate_v, sm_margin
+        )
+        return _attend(autocast((q, k, v)), options)[0]
 
 
 def block_attention_qkvpacked(
@@ -87,100 +94,79 @@ def block_attention_qkvpacked(
 
     The backward pass writes the gradient of `qkv` in place, so autograd joins no parts.
     """
-    options = Options(block_size, causal, softmax_scale, interleaved, rotate_v, sm_margin)
-    return _call("block_attention_qkvpacked", {"qkv": qkv}, offsets, sinu_pos, options)
+    with refusing_as("block_attention_qkvpacked", _QKV_NAMES):
+        expect_unnested("qkv", qkv)
+        if qkv.dim() != 4 or qkv.shape[1] != 3:
+            reason = f"expected [tokens, 3, heads, head_dim], found shape {list(qkv.shape)}"
+            raise ValueError(about(FUNCTION, "qkv", reason))
+        options = _options(
+            offsets, sinu_pos, block_size, causal, softmax_scale, interleaved, rotate_v, sm_margin
+        )
+        return _attend(autocast((qkv,)), options)[0]
 
 
-def _call(
-    function: str,
-    named: Mapping[str, Tensor],
+def _options(
     offsets: Tensor,
     sinu_pos: Tensor | None,
-    options: Options,
-) -> Tensor:
-    packed = dict.fromkeys("qkv", "qkv") if "qkv" in named else {}
-    with refusing_as(function, packed | {"scale": "softmax_scale"}):
-        _check(named, offsets, sinu_pos)
-        inputs = [autocast(tensor) for tensor in named.values()]
-        expect_operands(inputs, (), [("offsets", offsets), ("sinu_pos", sinu_pos)])
-        table = None if sinu_pos is None else autocast(sinu_pos)
-        out: Tensor = _attention(inputs, offsets, table, *_typed(options))
-        return out
-
-
-def _check(named: Mapping[str, Tensor], offsets: Tensor, sinu_pos: Tensor | None) -> None:
-    """Checks what must hold before the native half can."""
-    for name, tensor in (*named.items(), ("offsets", offsets)):
-        expect_unnested(name, tensor)
+    block_size: int,
+    causal: bool,
+    scale: float | None,
+    interleaved: bool,
+    rotate_v: bool,
+    sm_margin: int,
+) -> Options:
+    expect_unnested("offsets", offsets)
     if sinu_pos is not None:
         expect_tensor("sinu_pos", sinu_pos)
         if sinu_pos.requires_grad and torch.is_grad_enabled():
-            raise NotImplementedError(about(FUNCTION, "sinu_pos", "it gets no gradient; detach it"))
-    if (qkv := named.get("qkv")) is not None and (qkv.dim() != 4 or qkv.shape[1] != 3):
-        reason = f"expected [tokens, 3, heads, head_dim], found shape {list(qkv.shape)}"
-        raise ValueError(about(FUNCTION, "qkv", reason))
-
-
-def _typed(options: Options) -> Options:
+            raise unsupported(FUNCTION, "sinu_pos", "it gets no gradient; detach it")
+        [sinu_pos] = autocast((sinu_pos,))
     return Options(
-        count(FUNCTION, "block_size", options.block_size),
-        flag(FUNCTION, "causal", options.causal),
-        optional_number(FUNCTION, "scale", options.scale),
-        flag(FUNCTION, "interleaved", options.interleaved),
-        flag(FUNCTION, "rotate_v", options.rotate_v),
-        count(FUNCTION, "sm_margin", options.sm_margin),
+        offsets,
+        sinu_pos,
+        count(FUNCTION, "block_size", block_size),
+        flag(FUNCTION, "causal", causal),
+        optional_number(FUNCTION, "scale", scale),
+        flag(FUNCTION, "interleaved", interleaved),
+        flag(FUNCTION, "rotate_v", rotate_v),
+        count(FUNCTION, "sm_margin", sm_margin),
     )
 
 
-def _describe_call(inputs: Sequence[Tensor], rest: Sequence[Any]) -> tuple[object, ...]:
-    """`rest` is the arguments of `_CALL` after the inputs."""
-    offsets, sinu_pos, *options = rest
-    place = locate(FUNCTION, "q", inputs[0].device)
-    tensors = (*unpack(inputs), offsets)
-    return *place, tensors, sinu_pos, Options(*options), _tuning.in_force().check_offsets
+def _describe_call(inputs: Tensors, options: Options, tuning: Tuning) -> tuple[object, ...]:
+    return *locate(FUNCTION, "q", inputs[0].device), inputs, options, tuning.check_offsets
 
 
-def _new_output(inputs: list[Tensor], *rest: object) -> Tensor:
-    q = unpack(inputs)[0]
-    return q.new_empty(q.shape)
+def _new_output(inputs: Tensors, options: Options, allocate: Allocate = new_empty) -> Tensors:
+    q = inputs[0]
+    shape = (*q.shape,)
+    return (allocate(q, shape if len(inputs) > 1 else shape[:1] + shape[2:], q.dtype),)
 
 
-def _new_gradient(dout: Tensor, *rest: object) -> Tensor:
-    return dout.new_empty((dout.shape[0], 3, *dout.shape[1:]))
+def _forward(inputs: Tensors, options: Options, tuning: Tuning) -> Tensors:
+    call = _describe_call(inputs, options, tuning)
+    outputs = _new_output(inputs, options, allocator(inputs[0]))
+    _native.block_forward(call, *outputs)
+    return outputs
 
 
-@torch.library.custom_op(
-    "tlx_kernels::block_attention", mutates_args=(), schema=f"({_CALL}) -> Tensor"
-)
-def _attention(inputs: list[Tensor], *rest: object) -> Tensor:
-    call, out = _describe_call(inputs, rest), _new_output(inputs)
-    _native.block_forward(call, out)
-    return out
+def _new_gradient(inputs: Tensors, *_: object) -> Tensors:
+    q = inputs[0]
+    return [q.new_empty(q.shape[0], 3, *q.shape[-2:])]
 
 
-@torch.library.custom_op(
-    "tlx_kernels::block_attention_backward",
-    mutates_args=(),
-    schema=f"(Tensor dout, {_CALL}) -> Tensor",
-)
-def _backward(dout: Tensor, inputs: list[Tensor], *rest: object) -> Tensor:
-    call, dout, packed = _describe_call(inputs, rest), copyable(dout), _new_gradient(dout)
-    _native.block_backward(call, (dout, *packed.unbind(1)))
+def _backward(
+    inputs: Tensors, options: Options, tuning: Tuning, _: Tensors, dout: Tensor | None, dlse: None
+) -> Tensors:
+    call, packed = _describe_call(inputs, options, tuning), _new_gradient(inputs)
+    dout = torch.zeros_like(packed[0][:, 0]) if dout is None else dout
+    _native.block_backward(call, copyable(dout), packed)
     return packed
 
 
-def _remember(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
-    tensors, offsets, sinu_pos, *ctx.options = inputs
-    ctx.save_for_backward(offsets, sinu_pos, *tensors)
-
-
-def _differentiate(ctx: Context, dout: Tensor) -> tuple[object, ...]:
-    offsets, sinu_pos, *inputs = ctx.saved_tensors
-    rest = (offsets, sinu_pos, *ctx.options)
-    packed = _backward(dout, inputs, *rest)
-    return [packed] if len(inputs) == 1 else list(packed.unbind(1)), *(None for _ in rest)
-
-
-_attention.register_fake(_new_output)
-_backward.register_fake(_new_gradient)
-_attention.register_autograd(_differentiate, setup_context=_remember)
+_attend = differentiable(
+    Operator("block_attention", Options, _forward, _new_output),
+    Operator("block_attention_backward", Options, _backward, _new_gradient, BACKWARD_ARGUMENTS),
+    keep=lambda inputs, options, outputs: (inputs, options, ()),
+    by_input=lambda packed, inputs, options: packed if len(inputs) == 1 else packed[0].unbind(1),
+)

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.node import map_aggregate
 from torch.nn.attention.flex_attention import BlockMask, create_mask, noop_mask
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from ._errors import FUNCTION, about
-from ._passes import Lengths, Options
+from ._errors import about
+from ._options import Options
 from ._premises import can_wait, judge_once, require
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -23,19 +23,17 @@ MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 # How many scores an eager check holds at once.
 _SCORES = 2**28
 
-_REFUSAL = about(
-    "block_sparse_attention",
-    "blocks",
+_REASON = (
     "its `mask_mod` hides scores within partial blocks that `causal` and `window_size` do not; "
-    "that is not supported",
+    "that is not supported"
 )
 
 
 def expect_whole_blocks(
-    blocks: BlockMask, q: Tensor, k: Tensor, lengths: Lengths, options: Options
+    function: str, blocks: BlockMask, q: Tensor, k: Tensor, options: Options
 ) -> None:
     """It waits for the GPU once for each mask. The kernels must have accepted the arguments."""
-    q_offsets, k_offsets, _ = lengths
+    lengths = q_offsets, k_offsets = options.q_offsets, options.k_offsets
     batch = q.shape[0] if q_offsets is None else q_offsets.numel() - 1
     rows = [
         side.shape[1] if offsets is None else longest
@@ -43,7 +41,7 @@ def expect_whole_blocks(
     ]
     if rows[0] > blocks.seq_lengths[0] or rows[1] > blocks.seq_lengths[1]:
         reason = f"it was made for lengths of {blocks.seq_lengths}, which these exceed"
-        raise ValueError(about(FUNCTION, "blocks", reason))
+        raise ValueError(about(function, "blocks", reason))
     shape = (batch, q.shape[-2], *rows)
     if blocks.mask_mod is noop_mask or 0 in shape:
         return
@@ -52,18 +50,22 @@ def expect_whole_blocks(
         right = 0 if right is None else min(right, 0)
     window = (options.window_left, right)
     judge = partial(_hides_nothing, blocks, shape, lengths, window)
+    refusal = about(function, "blocks", _REASON)
     if not can_wait(q):
-        require(judge(), NotImplementedError, _REFUSAL)
+        require(judge(), NotImplementedError, refusal)
         return
     steps, captured = _trace(blocks.mask_mod, q.device)
     offsets = [it for it in (q_offsets, k_offsets) if it is not None]
     tensors = [blocks.kv_num_blocks, blocks.kv_indices, *offsets, *captured]
     facts = (steps, shape, window, *blocks.BLOCK_SIZE, q_offsets is None)
-    require(judge_once(judge, tensors, facts, wait=True), NotImplementedError, _REFUSAL)
+    require(judge_once(judge, tensors, facts, wait=True), NotImplementedError, refusal)
 
 
 def _hides_nothing(
-    blocks: BlockMask, shape: Sequence[int], lengths: Lengths, window: Sequence[int | None]
+    blocks: BlockMask,
+    shape: Sequence[int],
+    lengths: Sequence[Tensor | None],
+    window: Sequence[int | None],
 ) -> Tensor:
     (batch, heads, rows, columns), (left, right) = shape, window
     is_partial, device = _partial_blocks(blocks), blocks.kv_indices.device
@@ -103,6 +105,12 @@ def _partial_blocks(blocks: BlockMask) -> Tensor:
     return mask.scatter(-1, indices.where(is_listed, key_blocks).long(), True)
 
 
+def _leaves(nest: Any) -> list[object]:  # noqa: ANN401
+    found: list[object] = []
+    map_aggregate(nest, found.append)
+    return found
+
+
 class _Recorder(TorchFunctionMode):
     """Notes each operation, with a tensor as its place in `tensors`."""
 
@@ -118,9 +126,9 @@ class _Recorder(TorchFunctionMode):
         kwargs: dict[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        self.steps.append((func, *kwargs, *map(self.name, tree_leaves((args, kwargs)))))
+        self.steps.append((func, *kwargs, *map(self.name, _leaves((args, kwargs)))))
         result = func(*args, **kwargs)
-        self.tensors += [it for it in tree_leaves(result) if isinstance(it, Tensor)]
+        self.tensors += [it for it in _leaves(result) if isinstance(it, Tensor)]
         return result
 
     def name(self, value: object) -> Hashable:

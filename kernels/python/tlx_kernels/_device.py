@@ -10,6 +10,7 @@ import torch
 
 from ._errors import about
 from ._native import Device
+from ._torch import current_stream
 
 _simulator: ContextVar[Device | None] = ContextVar("simulator", default=None)
 _gpus: dict[torch.device, Device] = {}
@@ -67,8 +68,7 @@ def locate(function: str, name: str, device: torch.device) -> tuple[Device, int]
     if (gpu := _gpus.get(device)) is None and device.type == "cuda":
         gpu = _gpus[device] = Device.cuda(device.index)
     if gpu is not None:
-        # What PyTorch's own compiled code calls: `torch.cuda.current_stream` builds an object.
-        return gpu, torch._C._cuda_getCurrentRawStream(device.index)
+        return gpu, current_stream(device.index)
     if device.type == "cpu" and (simulator := _simulator.get()) is not None:
         return simulator, 0
     advice = 'use a GPU, or CPU tensors within `with tlx_kernels.simulate("sm_100a"):`'

@@ -2,8 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -39,14 +38,18 @@ def reword(error: Exception, function: str, names: Mapping[str, str]) -> None:
         error.args = (about(function, names.get(name, name), reason),)
 
 
-@contextmanager
-def refusing_as(function: str, names: Mapping[str, str]) -> Iterator[None]:
-    """Rewords the refusals of what it encloses."""
-    try:
-        yield
-    except REFUSALS as error:
-        reword(error, function, names)
-        raise
+class refusing_as:
+    """Rewords the refusals of what it encloses. A generator would cost the host a microsecond."""
+
+    def __init__(self, function: str, names: Mapping[str, str]) -> None:
+        self.function, self.names = function, names
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and isinstance(error, REFUSALS):
+            reword(error, self.function, self.names)
 
 
 def expect_tensor(name: str, found: object) -> None:
@@ -55,7 +58,8 @@ def expect_tensor(name: str, found: object) -> None:
 
 
 def expect_unnested(name: str, found: Tensor) -> None:
-    expect_tensor(name, found)
+    if type(found) is not Tensor:
+        expect_tensor(name, found)
     if found.is_nested:
         reason = "a nested tensor is not supported; pass its values and offsets"
         raise unsupported(FUNCTION, name, reason)

@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from ._arguments import bound, count, flag, optional_number
-from ._attention import Result
-from ._call import call
-from ._errors import REFUSALS, about, bad_number, expect_one_device, expect_tensor, reword
-from ._passes import Options, hint
+from ._call import Result, call
+from ._errors import about, bad_number, expect_one_device, expect_tensor, refusing_as
+from ._options import Options, hint
 from ._premises import judge_once, require
 
 _NAME = "jagged_flash_attention"
@@ -64,22 +63,24 @@ def jagged_flash_attention(
     Returns:
         `out`, shaped like `query`; with `broadcast_q`, it has `batch * q_tokens` rows.
     """
-    shared, ordered = (
-        flag(_NAME, "broadcast_q", broadcast_q),
-        flag(_NAME, "deterministic", deterministic),
-    )
+    shared = flag(_NAME, "broadcast_q", broadcast_q)
     flag(_NAME, "use_on_device_tma", use_on_device_tma)
     reach = None if window_size is None else bound(_NAME, window_size)
     if reach is not None and reach < 0:
         raise bad_number(_NAME, "window_size", reach, "is negative; `None` is no bound")
-    scale, margin = (
-        optional_number(_NAME, "sm_scale", sm_scale),
-        count(_NAME, "sm_margin", sm_margin),
+    options = Options(
+        q_offsets=None if shared else query_offset,
+        k_offsets=key_offset,
+        scale=optional_number(_NAME, "sm_scale", sm_scale),
+        window_left=reach,
+        window_right=reach,
+        top_left=True,
+        shared_q=shared,
+        deterministic=flag(_NAME, "deterministic", deterministic),
+        sm_margin=count(_NAME, "sm_margin", sm_margin),
+        longest_keys=hint(longest=max_seq_len_kv),
     )
-    longest = hint(longest=max_seq_len_kv)
-    options = Options(scale, False, reach, reach, True, shared, ordered, margin, longest)
-    lengths = (None if shared else query_offset, key_offset, None)
-    out, lse = call(_NAME, _NAMES, (query, key, value), lengths, options)
+    out, lse = call(_NAME, _NAMES, (query, key, value), options)
     if shared:
         _expect_steps("query_offset", query_offset, 1, query, "[0, q_tokens]")
         if output_offset is not None:
@@ -114,12 +115,9 @@ def _expect_copy(output_offset: Tensor, query_offset: Tensor) -> None:
 
 
 def _expect_vector(name: str, offsets: Tensor, length: int, like: Tensor) -> None:
-    try:
+    with refusing_as(_NAME, {}):
         expect_tensor(name, offsets)
         expect_one_device([("query", like), (name, offsets)])
-    except REFUSALS as error:
-        reword(error, _NAME, {})
-        raise
     if offsets.shape != (length,):
         reason = f"expected shape [{length}], found {list(offsets.shape)}"
         raise ValueError(about(_NAME, name, reason))

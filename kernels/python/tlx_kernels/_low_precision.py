@@ -1,33 +1,30 @@
 """Attention in FP8 and in MXFP8."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
-from . import _native, _notes, _passes, _tuning
+from . import _notes
 from ._arguments import Window, flag
-from ._attention import Result, call_options
-from ._errors import FUNCTION, about, expect_tensor, expect_unnested, refusing_as
-from ._operators import Context, expect_operands
-from ._passes import Options, copyable
-from ._quantise import FP8_TYPES, UNCENTRED, Centring, to_bfloat16, to_fp8, to_mxfp8
+from ._block_mask import expect_whole_blocks
+from ._call import FLASH_NAMES, Result, check, lengths, usual_options
+from ._chosen_blocks import Blocks, block_options
+from ._errors import FUNCTION, about, expect_tensor, expect_unnested, refusing_as, unsupported
+from ._operator import Tensors
+from ._options import Options
+from ._passes import attend, forward
+from ._quantise import FP8_TYPES, Rounding, dequantise, quantise
 
-_NAMES = {"scale": "softmax_scale", "q_offsets": "cu_seqlens_q", "k_offsets": "cu_seqlens_k"} | {
+_DTYPES = [torch.bfloat16, *FP8_TYPES]
+_SCALES = ("q_scales", "k_scales", "v_scales")
+_NAMES = FLASH_NAMES | {
     f"{name}_{kind}scales": f"{name}_descale"
     for name in "qkv"
     for kind in ("", "head_dim_", "sequence_")
 }
-
-_SETTINGS = (
-    "Tensor? q_offsets, Tensor? k_offsets, float? scale, bool causal, SymInt? window_left, "
-    "SymInt? window_right, bool deterministic, SymInt sm_margin"
-)
-
-Settings = Sequence[Any]
-"""The arguments of `_SETTINGS`."""
 
 
 def fp8_attention(
@@ -46,6 +43,10 @@ def fp8_attention(
     incoherent: bool = True,
     return_lse: bool = False,
     sm_margin: int = 0,
+    softcap: float | None = 0.0,
+    blocks: Blocks | None = None,
+    block_size: tuple[int, int] | None = None,
+    max_seqlen_k: int | None = None,
 ) -> Result:
     """`flash_attn_func` with both products in FP8. It has no backward pass.
 
@@ -68,18 +69,33 @@ def fp8_attention(
             each head that gains by it. That needs a bfloat16 `k`, and a head dim of 64, 128 or 256.
             If `quantise_fp8` has rotated `k`, `q` follows it in any case.
         return_lse: Returns `(out, lse)`.
+        softcap: As for `flash_attn_func`. A cap changes when the scores shift, so the keys are not
+            centred then, and an FP8 `k` must come from `quantise_fp8(k, centre=False)`.
+        blocks: As for `block_sparse_attention`, like `block_size` and `max_seqlen_k`.
 
     Returns:
         `out` in bfloat16, and `lse` as `flash_attn_func` gives it.
     """
-    name, descales = "fp8_attention", (q_descale, k_descale, v_descale)
-    options = call_options(name, softmax_scale, causal, window_size, False, sm_margin)
-    settings = (cu_seqlens_q, cu_seqlens_k, *options[:4], False, options.sm_margin)
+    name, inputs, fields = "fp8_attention", (q, k, v), lengths(cu_seqlens_q, cu_seqlens_k)
+    incoherent = flag(name, "incoherent", incoherent)
+    return_lse = flag(name, "return_lse", return_lse)
     with refusing_as(name, _NAMES):
-        _check((q, k, v), descales, settings, FP8_TYPES)
-        _refuse_gradients((q, k, v), "FP8 has no backward pass; use `mxfp8_attention`")
-        outputs = _infer_fp8((q, k, v), descales, settings, flag(name, "incoherent", incoherent))
-    return outputs if flag(name, "return_lse", return_lse) else outputs[0]
+        fields |= _scales(inputs, (q_descale, k_descale, v_descale), is_mx=False)
+        _refuse_gradients(inputs, "FP8 has no backward pass; use `mxfp8_attention`")
+        if q.dim() > 0 and q.shape[-1] % 16:
+            reason = "its head dim is not a multiple of 16, as FP8 needs"
+            raise ValueError(about(FUNCTION, "q", reason))
+        if blocks is not None:
+            fields |= block_options(blocks, block_size, k, cu_seqlens_k, max_seqlen_k)
+        elif block_size is not None:
+            raise ValueError(about(FUNCTION, "block_size", "it needs `blocks`"))
+        options = usual_options(
+            name, fields, softmax_scale, causal, window_size, softcap, False, sm_margin
+        )
+        out, lse = _infer(inputs, options, incoherent)
+    if isinstance(blocks, BlockMask):
+        expect_whole_blocks(name, blocks, q, k, options)
+    return (out, lse) if return_lse else out
 
 
 def mxfp8_attention(
@@ -108,224 +124,123 @@ def mxfp8_attention(
     An input may also be `float8_e4m3fn`, with the scales of `quantise_mxfp8` as its descale: along
     the head dim for `q` and `k`, and along the sequence for `v`. There is then no backward pass.
     """
-    name, descales = "mxfp8_attention", (q_descale, k_descale, v_descale)
-    options = call_options(name, softmax_scale, causal, window_size, deterministic, sm_margin)
-    settings = (cu_seqlens_q, cu_seqlens_k, *options[:4], options.deterministic, options.sm_margin)
+    name, inputs, fields = "mxfp8_attention", (q, k, v), lengths(cu_seqlens_q, cu_seqlens_k)
+    return_lse = flag(name, "return_lse", return_lse)
     with refusing_as(name, _NAMES):
-        _check((q, k, v), descales, settings, FP8_TYPES[:1])
+        fields |= _scales(inputs, (q_descale, k_descale, v_descale), is_mx=True)
+        options = usual_options(
+            name, fields, softmax_scale, causal, window_size, None, deterministic, sm_margin
+        )
         if q.dtype == k.dtype == v.dtype == torch.bfloat16:
-            outputs = _apply_mxfp8(q, k, v, *settings)
+            out, lse = _train(inputs, options)
         else:
-            _refuse_gradients((q, k, v), "only bfloat16 inputs have a backward pass")
-            outputs = _infer_mxfp8((q, k, v), descales, settings)
-    return outputs if flag(name, "return_lse", return_lse) else outputs[0]
+            _refuse_gradients(inputs, "only bfloat16 inputs have a backward pass")
+            for x, scales in zip(inputs, _SCALES, strict=True):
+                if x.dtype != torch.bfloat16 and scales not in fields:
+                    reason = "MXFP8 data needs the scales of `quantise_mxfp8`"
+                    raise ValueError(about(FUNCTION, scales, reason))
+            out, lse = _infer(inputs, options, incoherent=False)
+    return (out, lse) if return_lse else out
 
 
-def _infer_fp8(
-    inputs: Sequence[Tensor],
-    descales: Sequence[Tensor | None],
-    settings: Settings,
-    incoherent: bool,
-) -> tuple[Tensor, Tensor]:
+def _scales(inputs: Tensors, descales: Sequence[Tensor | None], is_mx: bool) -> dict[str, Any]:
+    """The fields of `Options` that scale the inputs which are quantised already."""
+    fields: dict[str, Any] = {"is_mx": is_mx}
+    dtypes = _DTYPES[:2] if is_mx else _DTYPES
+    for name, field, x, descale in zip("qkv", _SCALES, inputs, descales, strict=True):
+        expect_unnested(name, x)
+        if (dtype := x.dtype) not in dtypes:
+            raise ValueError(about(FUNCTION, name, f"expected one of {dtypes}, found {dtype}"))
+        if descale is None:
+            if dtype != torch.bfloat16 and not is_mx:
+                fields[field] = x.new_ones(1, dtype=torch.float32)
+            continue
+        expect_tensor(field, descale)
+        if dtype == torch.bfloat16:
+            reason = f"`{name}` is bfloat16, and gets its scales here"
+            raise ValueError(about(FUNCTION, field, reason))
+        if descale.requires_grad and torch.is_grad_enabled():
+            raise unsupported(FUNCTION, field, "it gets no gradient; detach it")
+        fields[field] = descale.reshape(1) if descale.dim() == 0 else descale.contiguous()
+    return fields
+
+
+def _refuse_gradients(inputs: Tensors, reason: str) -> None:
+    if torch.is_grad_enabled():
+        for name, x in zip("qkv", inputs, strict=True):
+            if x.requires_grad:
+                raise unsupported(FUNCTION, name, f"{reason}, or detach it")
+
+
+def _infer(inputs: Tensors, options: Options, incoherent: bool) -> Tensors:
+    """The forward pass, after rounding each input that has no scales."""
+    check(inputs, options)
+    (q, k, v), of_q, of_k, of_v = inputs, options.q_scales, options.k_scales, options.v_scales
+    # Queries that were centred or rotated go back to bfloat16, to be rounded as the keys need.
+    q_has_notes = of_q is not None and any(_notes.describe(q, options.q_offsets, of_q))
+    is_centred, is_rotated = _notes.describe(k, options.k_offsets, of_k)
+    if not (q_has_notes or is_centred or of_q is None or of_k is None or of_v is None):
+        return attend(inputs, options)
+
+    forward.expect_operands(inputs, options)
     dtype = next((x.dtype for x in inputs if x.dtype in FP8_TYPES), FP8_TYPES[0])
-    (q, k, v), (of_q, of_k, of_v) = inputs, map(_fp8_scales, inputs, descales)
-    q, of_q = _without_notes(q, of_q, settings)
-    if q.dim() > 0 and q.shape[-1] % 16:
-        reason = "its head dim is not a multiple of 16, as FP8 needs"
-        raise ValueError(about(FUNCTION, "q", reason))
+    along_rows, along_columns = ("head_dim", "sequence") if options.is_mx else (None, None)
+    if q_has_notes:
+        q, of_q = _unrounded(q, options), None
     if of_k is None:
         rotates = incoherent and of_q is None and q.dim() > 0 and q.shape[-1] in (64, 128, 256)
-        seed, centring = 0 if rotates else None, _centring(q, settings)
-        k, of_k = _quantise(to_fp8, "k", k, settings, dtype, seed, [], *centring)
-    unrounded_q = _for_centred_keys(q, of_q, k, of_k, settings)
+        how = {"seed": 0 if rotates else None, **_centring(q, options)}
+        k, of_k = _round("k", k, options, dtype=dtype, along=along_rows, **how)
+        is_centred, is_rotated = _notes.describe(k, options.k_offsets, of_k)
+    # The LSE needs the scores of the queries with the keys' centre.
+    unrounded_q = None if not is_centred else q if of_q is None else _unrounded(q, options)
     if of_q is None:
-        keys = [k, of_k] if _notes.describe(k, settings[1], of_k)[1] else []
-        q, of_q = _quantise(to_fp8, "q", q, settings, dtype, None, keys, *UNCENTRED)
+        keys = {"k": k, "k_scales": of_k} if is_rotated else {}
+        q, of_q = _round("q", q, options, dtype=dtype, along=along_rows, **keys)
     if of_v is None:
-        v, of_v = _quantise(to_fp8, "v", v, settings, dtype, None, [], *UNCENTRED)
-    out, lse, _ = _forward([q, k, v], [of_q, of_k, of_v], unrounded_q, False, *settings)
-    return out, lse
+        v, of_v = _round("v", v, options, dtype=dtype, along=along_columns)
+    options = options._replace(q_scales=of_q, k_scales=of_k, v_scales=of_v, unrounded_q=unrounded_q)
+    return attend((q, k, v), options)
 
 
-def _infer_mxfp8(
-    inputs: Sequence[Tensor], descales: Sequence[Tensor | None], settings: Settings
-) -> tuple[Tensor, Tensor]:
-    """The forward pass on inputs of which some are quantised already."""
-    for name, x, descale in zip("qkv", inputs, descales, strict=True):
-        if x.dtype != torch.bfloat16 and descale is None:
-            reason = "MXFP8 data needs the scales of `quantise_mxfp8`"
-            raise ValueError(about(FUNCTION, f"{name}_scales", reason))
-    (q, k, v), (of_q, of_k, of_v) = inputs, descales
-    q, of_q = _without_notes(q, of_q, settings)
-    if of_k is None:
-        k, of_k = _quantise(to_mxfp8, "k", k, settings, "head_dim", *_centring(q, settings))
-    unrounded_q = _for_centred_keys(q, of_q, k, of_k, settings)
-    if of_q is None:
-        q, of_q = _quantise(to_mxfp8, "q", q, settings, "head_dim", *UNCENTRED)
-    if of_v is None:
-        v, of_v = _quantise(to_mxfp8, "v", v, settings, "sequence", *UNCENTRED)
-    out, lse, _ = _forward([q, k, v], [of_q, of_k, of_v], unrounded_q, True, *settings)
-    return out, lse
+def _train(inputs: Tensors, options: Options) -> Tensors:
+    """MXFP8 with autograd, which takes the rounding to change nothing."""
+    check(inputs, options)
+    forward.expect_operands(inputs, options)
+    q, k, v = inputs
+    q8, q_by_rows, q_by_columns = _round("q", q, options, along="both")
+    k8, k_by_rows, k_by_columns = _round("k", k, options, along="both", **_centring(q, options))
+    v8, v_by_rows, v_by_columns = _round("v", v, options, along="both")
+    options = options._replace(
+        q_scales=q_by_rows,
+        k_scales=k_by_rows,
+        v_scales=v_by_columns,
+        unrounded_q=q.detach(),
+        rounded=[q8, k8, v8],
+        transposed_scales=[q_by_columns, k_by_columns, v_by_rows],
+    )
+    return attend(inputs, options)[:2]
 
 
-def _fp8_scales(x: Tensor, descale: Tensor | None) -> Tensor | None:
-    """`None` for an input that has yet to be quantised."""
-    if descale is None:
-        return None if x.dtype == torch.bfloat16 else x.new_ones(1, dtype=torch.float32)
-    return descale.reshape(1) if descale.dim() == 0 else descale.contiguous()
+def _centring(q: Tensor, options: Options) -> dict[str, Any]:
+    """The fields of the keys' `Rounding`. Softmax ignores a shift of the scores; a cap does not."""
+    if options.soft_cap is not None:
+        return {}
+    if (left := options.window_left) is None:
+        return {"centre": "keys"}
+    return {"centre": "keys", "q": q.detach(), "q_offsets": options.q_offsets, "window_left": left}
 
 
-def _centring(q: Tensor, settings: Settings) -> Centring:
-    """That of the keys."""
-    q_offsets, _, _, _, left, *_ = settings
-    return ("keys", None, None, None) if left is None else ("keys", q.detach(), q_offsets, left)
+def _round(name: str, x: Tensor, options: Options, **how: Any) -> Tensors:  # noqa: ANN401
+    """Quantises the input `name` over its own side's offsets."""
+    side, offsets = ("q", options.q_offsets) if name == "q" else ("k", options.k_offsets)
+    with refusing_as(FUNCTION, {"x": name, "offsets": f"{side}_offsets"}):
+        return quantise([x], Rounding(offsets, sm_margin=options.sm_margin, **how))
 
 
-def _without_notes(
-    q: Tensor, scales: Tensor | None, settings: Settings
-) -> tuple[Tensor, Tensor | None]:
-    """Queries that were centred or rotated go back to bfloat16, to be rounded as the keys need."""
-    if scales is not None and any(_notes.describe(q, settings[0], scales)):
-        return _unrounded(q, scales, settings), None
-    return q, scales
-
-
-def _for_centred_keys(
-    q: Tensor, of_q: Tensor | None, k: Tensor, of_k: Tensor, settings: Settings
-) -> Tensor | None:
-    """`q` in bfloat16, if the LSE needs its scores with a centre of the keys."""
-    if not _notes.describe(k, settings[1], of_k)[0]:
-        return None
-    return q if of_q is None else _unrounded(q, of_q, settings)
-
-
-def _unrounded(q: Tensor, scales: Tensor, settings: Settings) -> Tensor:
+def _unrounded(q: Tensor, options: Options) -> Tensor:
+    assert options.q_scales is not None
     names = {"x": "q", "data": "q", "scales": "q_scales", "offsets": "q_offsets"}
     with refusing_as(FUNCTION, names):
-        wide: Tensor = to_bfloat16(q, settings[0], settings[-1], scales)
-        return wide
-
-
-def _check(
-    inputs: Sequence[Tensor],
-    descales: Sequence[Tensor | None],
-    settings: Settings,
-    narrow: Sequence[torch.dtype],
-) -> None:
-    """Checks what must hold before the native half can."""
-    for name, x, descale in zip("qkv", inputs, descales, strict=True):
-        expect_unnested(name, x)
-        if x.dtype not in (torch.bfloat16, *narrow):
-            reason = f"expected one of {[torch.bfloat16, *narrow]}, found {x.dtype}"
-            raise ValueError(about(FUNCTION, name, reason))
-        if descale is not None:
-            expect_tensor(f"{name}_scales", descale)
-            if x.dtype == torch.bfloat16:
-                reason = f"`{name}` is bfloat16, and gets its scales here"
-                raise ValueError(about(FUNCTION, f"{name}_scales", reason))
-    scales = zip(("q_scales", "k_scales", "v_scales"), descales, strict=True)
-    expect_operands(inputs, settings[:2], scales)
-
-
-def _refuse_gradients(inputs: Sequence[Tensor], reason: str) -> None:
-    for name, x in zip("qkv", inputs, strict=True):
-        if x.requires_grad and torch.is_grad_enabled():
-            raise NotImplementedError(about(FUNCTION, name, f"{reason}, or detach it"))
-
-
-def _quantise(
-    operator: Callable[..., Any], name: str, x: Tensor, settings: Settings, *options: object
-) -> Sequence[Tensor]:
-    """Quantises the input `name`, or `dout`, over its own side's offsets."""
-    side = "k" if name in ("k", "v") else "q"
-    with refusing_as(FUNCTION, {"x": name, "offsets": f"{side}_offsets"}):
-        return list(operator(x, settings["qk".index(side)], settings[-1], *options))
-
-
-def _describe_call(data: Sequence[Tensor], settings: Settings) -> tuple[object, ...]:
-    q_offsets, k_offsets, scale, causal, left, right, deterministic, margin = settings
-    deterministic |= torch.are_deterministic_algorithms_enabled()
-    options = Options(scale, causal, left, right, False, False, deterministic, margin)
-    q, k, v = data
-    return _passes.describe_call(
-        q, k, v, (q_offsets, k_offsets, None), options, _tuning.for_operator()
-    )
-
-
-def _new_outputs(
-    data: list[Tensor], scales: list[Tensor], q: Tensor | None, is_mx: bool, *rest: object
-) -> tuple[Tensor, Tensor, Tensor]:
-    out, lse = _passes.new_outputs(data[0], data[1], (), False, torch.bfloat16)
-    return out, lse, lse.new_empty(lse.shape if is_mx else 0)
-
-
-@torch.library.custom_op(
-    "tlx_kernels::scaled_attention",
-    mutates_args=(),
-    schema=f"(Tensor[] data, Tensor[] scales, Tensor? unrounded_q, bool is_mx, {_SETTINGS}) "
-    "-> (Tensor, Tensor, Tensor)",
-)
-def _forward(
-    data: list[Tensor],
-    scales: list[Tensor],
-    unrounded_q: Tensor | None,
-    is_mx: bool,
-    *settings: object,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the LSE, and for MXFP8's backward pass the LSE of the centred keys."""
-    call = _describe_call(data, settings)
-    out, lse, centred_lse = _new_outputs(data, scales, unrounded_q, is_mx)
-    q, k, v = scales
-    by_axis = [(q, None), (k, None), (None, v)] if is_mx else scales
-    kept, allocate = centred_lse if is_mx else None, partial(_passes.scratch, data[0])
-    _native.scaled_forward(call, by_axis, (out, lse), unrounded_q, kept, allocate)
-    return out, lse, centred_lse
-
-
-def _new_gradients(quantised: list[Tensor], *rest: object) -> list[Tensor]:
-    return [data.new_empty(data.shape, dtype=torch.bfloat16) for data in quantised[:9:3]]
-
-
-@torch.library.custom_op(
-    "tlx_kernels::mxfp8_attention_backward",
-    mutates_args=(),
-    schema=f"(Tensor[] quantised, Tensor[] read, {_SETTINGS}) -> Tensor[]",
-)
-def _backward(quantised: list[Tensor], read: list[Tensor], *settings: object) -> list[Tensor]:
-    """`quantised` has the data and both scales of `q`, `k`, `v` and `dout`."""
-    call, gradients = _describe_call(quantised[:9:3], settings), _new_gradients(quantised)
-    *scales, of_dout = zip(quantised[1::3], quantised[2::3], strict=True)
-    allocate = partial(_passes.scratch, read[0])
-    _native.mxfp8_backward(call, scales, read + gradients, (quantised[9], of_dout), allocate)
-    return gradients
-
-
-_forward.register_fake(_new_outputs)
-_backward.register_fake(_new_gradients)
-
-
-class _Mxfp8Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Context, q: Tensor, k: Tensor, v: Tensor, *settings: object
-    ) -> tuple[Tensor, Tensor]:
-        of_q = _quantise(to_mxfp8, "q", q, settings, "both", *UNCENTRED)
-        of_k = _quantise(to_mxfp8, "k", k, settings, "both", *_centring(q, settings))
-        of_v = _quantise(to_mxfp8, "v", v, settings, "both", *UNCENTRED)
-        data, scales = [of_q[0], of_k[0], of_v[0]], [of_q[1], of_k[1], of_v[2]]
-        out, lse, centred_lse = _forward(data, scales, q, True, *settings)
-        ctx.save_for_backward(out, centred_lse, *settings[:2], *of_q, *of_k, *of_v)
-        ctx.options = settings[2:]
-        return out, lse
-
-    @staticmethod
-    def backward(ctx: Context, dout: Tensor, dlse: Tensor) -> tuple[object, ...]:
-        out, lse, q_offsets, k_offsets, *quantised = ctx.saved_tensors
-        settings = (q_offsets, k_offsets, *ctx.options)
-        dout = dout.contiguous() if torch.compiler.is_compiling() else copyable(dout)
-        quantised = [*quantised, *_quantise(to_mxfp8, "dout", dout, settings, "both", *UNCENTRED)]
-        gradients = _backward(quantised, [out, lse, dout, dlse.contiguous()], *settings)
-        return *gradients, *(None for _ in settings)
-
-
-_apply_mxfp8: Callable[..., tuple[Tensor, Tensor]] = _Mxfp8Attention.apply
+        rounding = Rounding(options.q_offsets, sm_margin=options.sm_margin)
+        return dequantise([q, options.q_scales], rounding)[0]

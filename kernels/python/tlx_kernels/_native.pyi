@@ -4,7 +4,6 @@ from typing import TypeAlias
 from torch import Tensor
 
 _Call: TypeAlias = tuple[object, ...]
-_MxScales: TypeAlias = tuple[Tensor | None, Tensor | None]
 _Allocate: TypeAlias = Callable[[int], Tensor]
 
 class SimulationError(RuntimeError): ...
@@ -48,41 +47,31 @@ class Shipped:
 
 def shipped_kernels(device: Device) -> list[Shipped]: ...
 def attention_forward(
-    call: _Call, out: Tensor, lse: Tensor, allocate: _Allocate, blocks: object
+    call: _Call, allocate: _Allocate, out: Tensor, lse: Tensor, centred_lse: Tensor | None = None
 ) -> None: ...
 def attention_backward(
     call: _Call,
-    tensors: Sequence[Tensor],
+    allocate: _Allocate,
+    read: Sequence[Tensor],
+    written: Sequence[Tensor],
     dlse: Tensor | None,
     learned: Sequence[tuple[str, Tensor]],
-    allocate: _Allocate,
-    blocks: object,
+    rounded_dout: Sequence[Tensor] | None,
 ) -> None: ...
 def attention_plan(
     call: _Call, q_offsets: Sequence[int] | None, k_offsets: Sequence[int] | None
 ) -> Plan: ...
 def select_blocks(
-    call: _Call, selection: tuple[float, int, bool], mask: Tensor, allocate: _Allocate
+    call: _Call,
+    allocate: _Allocate,
+    mask: Tensor,
+    ratio: float,
+    query_block: int,
+    keep_diagonal: bool,
 ) -> None: ...
 def block_forward(call: _Call, out: Tensor) -> None: ...
-def block_backward(call: _Call, tensors: Sequence[Tensor]) -> None: ...
-def quantise_fp8(
-    call: _Call, scales: Tensor, seed: int | None, keys: tuple[Tensor, Tensor] | None
+def block_backward(call: _Call, dout: Tensor, written: Sequence[Tensor]) -> None: ...
+def quantise(
+    call: _Call, data: Tensor, scales: Tensor, transposed: Tensor | None = None
 ) -> None: ...
-def quantise_mxfp8(call: _Call, scales: _MxScales) -> None: ...
-def dequantise(call: _Call, scales: Tensor) -> None: ...
-def scaled_forward(
-    call: _Call,
-    scales: Sequence[object],
-    tensors: Sequence[Tensor],
-    unrounded_q: Tensor | None,
-    centred_lse: Tensor | None,
-    allocate: _Allocate,
-) -> None: ...
-def mxfp8_backward(
-    call: _Call,
-    scales: Sequence[_MxScales],
-    tensors: Sequence[Tensor],
-    dout: tuple[Tensor, _MxScales],
-    allocate: _Allocate,
-) -> None: ...
+def dequantise(call: _Call, data: Tensor, scales: Tensor) -> None: ...

@@ -7,25 +7,25 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._errors import FUNCTION, about
-from ._operators import Attend, expect_operands
-from ._passes import Lengths, Options, hint
+from ._errors import FUNCTION, about, expect_one_device
+from ._operator import Tensors
+from ._options import Options, hint
+from ._passes import attend
 from ._premises import judge_once, require
+from ._torch import is_ragged_along_rows, known_lengths
 
 # PyTorch declares no type with a jagged tensor's own methods.
 Nested = Any
 
 
-def attend_nested(
-    inputs: Sequence[Nested], lengths: Lengths, options: Options, attend: Attend
-) -> tuple[Tensor, Tensor]:
+def attend_nested(inputs: Sequence[Nested], options: Options, tables: Tensors) -> Tensors:
     """`attend`, where the queries, or the keys and values, or both are nested."""
     for name, tensor in zip("qkv", inputs, strict=False):
         if not tensor.is_nested:
             continue
-        if lengths[0] is not None or lengths[1] is not None:
+        if options.q_offsets is not None or options.k_offsets is not None:
             raise _refusal(name, "a nested tensor has its own offsets; use `flash_attn_func`")
-        if tensor.layout != torch.jagged or tensor._ragged_idx != 1:
+        if tensor.layout != torch.jagged or not is_ragged_along_rows(tensor):
             raise _refusal(name, "expected `layout=torch.jagged`, with the lengths along axis 1")
     q, k, v = inputs[0], inputs[min(1, len(inputs) - 1)], inputs[-1]
     if q.is_nested and q.lengths() is not None:
@@ -33,23 +33,24 @@ def attend_nested(
     if (k.is_nested or v.is_nested) and k.shape[1] != v.shape[1]:
         raise _refusal("v", "it must be nested with the very offsets of the keys")
     if k.is_nested:
-        options = options._replace(longest_keys=hint(longest=k._maybe_max_seqlen))
+        options = options._replace(longest_keys=hint(longest=known_lengths(k)[1]))
 
     values = [tensor.values() if tensor.is_nested else tensor for tensor in inputs]
     q_offsets, k_offsets = (side.offsets().int() if side.is_nested else None for side in (q, k))
-    k_used = lengths[2]
+    k_used = options.k_used
     if k.is_nested and k.lengths() is not None:
-        expect_operands(
-            values, lengths, [("k", k.offsets()), ("k", k.lengths()), ("v", v.offsets())]
-        )
+        of_keys = [("k", k.offsets()), ("k", k.lengths()), ("v", v.offsets()), ("k_used", k_used)]
+        expect_one_device([("q", values[0]), *of_keys])
         if not _lie_in_order(k, v):
             k_offsets = pad(k.lengths().cumsum(0, dtype=torch.int32), (1, 0))
             values[1:] = [_end_to_end(tensor, k_offsets) for tensor in inputs[1:]]
         k_used = k.lengths().int() if k_used is None else k_used.minimum(k.lengths().int())
-    out, lse = attend(values, (q_offsets, k_offsets, k_used), options)
+    options = options._replace(q_offsets=q_offsets, k_offsets=k_offsets, k_used=k_used)
+    out, lse = attend([*values, *tables], options)
     if q.is_nested:
+        shortest, longest = known_lengths(q)
         out = torch.nested.nested_tensor_from_jagged(
-            out, q.offsets(), min_seqlen=q._maybe_min_seqlen, max_seqlen=q._maybe_max_seqlen
+            out, q.offsets(), min_seqlen=shortest, max_seqlen=longest
         )
     return out, lse
 

@@ -9,8 +9,9 @@ from torch import Tensor
 _BLOCK_ROWS = 128
 PACKED_BYTES = 512
 
-# The lengths of MXFP8's records.
-ALONG_HEAD_DIM, ALONG_SEQUENCE, MX_CENTRED = 1, 2, 3
+# The lengths of MXFP8's records. No caller sees squares, so they need no note of their axes.
+MX_LENGTHS = {"head_dim": [1], "sequence": [2], "both": [0, 0]}
+MX_CENTRED = 3
 
 
 def fp8_length(x: Tensor, *, centred: bool, rotated: bool, for_keys: bool = False) -> int:
@@ -21,20 +22,23 @@ def fp8_length(x: Tensor, *, centred: bool, rotated: bool, for_keys: bool = Fals
 
 def shape(x: Tensor, offsets: Tensor | None, length: int) -> tuple[int, ...]:
     """`[batch, heads, blocks and notes]`, for records of this `length`."""
-    if x.dim() != (4 if offsets is None else 3):
+    extents = (*x.shape,)
+    if len(extents) != (4 if offsets is None else 3):
         return (0,)
-    rows, heads = x.shape[-3:-1]
+    rows, heads = extents[-3], extents[-2]
     if offsets is None:
-        return x.shape[0], heads, (rows + _BLOCK_ROWS - 1) // _BLOCK_ROWS + length
+        return extents[0], heads, (rows + _BLOCK_ROWS - 1) // _BLOCK_ROWS + length
     sequences = offsets.numel() - 1
     return 1, heads, rows // _BLOCK_ROWS + sequences + 2 + max(sequences, 1) * length
 
 
-def describe(data: Tensor, offsets: Tensor | None, scales: Tensor) -> tuple[bool, bool]:
+def describe(data: Tensor, offsets: Tensor | None, scales: Tensor | None) -> tuple[bool, bool]:
     """Whether `data` is centred, and whether it is rotated."""
-    found = tuple(scales.shape[:3])
-    if scales.dim() == 4:
-        return bool(found == shape(data, offsets, MX_CENTRED)), False
+    found = () if scales is None else (*scales.shape,)
+    if len(found) < 3 or found[:3] == shape(data, offsets, 0):
+        return False, False
+    if len(found) == 4:
+        return bool(found[:3] == shape(data, offsets, MX_CENTRED)), False
     for centred, rotated in (True, False), (False, True), (True, True):
         if found == shape(data, offsets, fp8_length(data, centred=centred, rotated=rotated)):
             return centred, rotated

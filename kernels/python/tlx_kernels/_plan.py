@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _native, _tuning
 from ._arguments import Window, count, flag, mistyped
-from ._attention import call_options
+from ._call import lengths, usual_options
 from ._errors import expect_unnested, refusing_as
 from ._passes import describe_call
 
@@ -42,15 +42,15 @@ def make_plan(
     with refusing_as(_NAME, {}):
         expect_unnested("q", q)
         expect_unnested("k", k)
-    options = call_options(_NAME, None, causal, window_size, False, 0)
-    options = options._replace(shared_q=flag(_NAME, "broadcast_q", broadcast_q))
     q_offsets, k_offsets = _on_host("q_offsets", q_offsets), _on_host("k_offsets", k_offsets)
     # The device's offsets tell only the size of the batch.
-    lengths = [
+    of_q, of_k = (
         None if offsets is None else q.new_empty(len(offsets), dtype=torch.int32)
-        for offsets in (q_offsets, k_offsets, None)
-    ]
-    call = describe_call(q, k, k, lengths, options, _tuning.in_force())
+        for offsets in (q_offsets, k_offsets)
+    )
+    fields = lengths(of_q, of_k) | {"shared_q": flag(_NAME, "broadcast_q", broadcast_q)}
+    options = usual_options(_NAME, fields, None, causal, window_size, None, False, 0)
+    call = describe_call((q, k, k), options, _tuning.in_force())
     return _native.attention_plan(call, q_offsets, k_offsets)
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.compiler import is_compiling
+
+from ._torch import assert_on_device, has_values, version
 
 Verdict = bool | Tensor
 """A tensor of one bool, unless the host knows."""
@@ -19,7 +20,7 @@ _verdicts: dict[Hashable, tuple[list[weakref.ref[Tensor]], bool]] = {}
 
 def can_wait(tensor: Tensor) -> bool:
     """Whether the host may look at the values of `tensor`."""
-    if is_compiling() or tensor.is_meta or isinstance(tensor, FakeTensor):
+    if is_compiling() or not has_values(tensor):
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
@@ -33,7 +34,7 @@ def require(holds: Verdict, error: type[Exception], message: str) -> None:
     """Raises `error`. A GPU or a graph gets an assertion with that message instead."""
     if isinstance(holds, Tensor) and (holds.is_cuda or not can_wait(holds)):
         # Inductor pastes the message into a string of Triton's source, which a quote would end.
-        torch._assert_async(holds, message.replace("'", "").replace('"', ""))
+        assert_on_device(holds, message.replace("'", "").replace('"', ""))
     elif not holds:
         raise error(message)
 
@@ -47,7 +48,7 @@ def judge_once(
     """
     if not can_wait(tensors[0]):
         return judge()
-    versions = [None if tensor.is_inference() else tensor._version for tensor in tensors]
+    versions = [version(tensor) for tensor in tensors]
     key = (facts, *map(id, tensors), *versions)
     known = _verdicts.get(key)
     if known is not None and all(it() is not None for it in known[0]):

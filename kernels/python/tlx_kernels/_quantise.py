@@ -1,27 +1,40 @@
 """Quantising bfloat16 to FP8 and to MXFP8."""
 
-from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import _native, _notes
+from ._allocate import Allocate, allocator, new_empty
 from ._arguments import flag, integer
 from ._device import locate
-from ._errors import FUNCTION, about, bad_number, expect_one_device, expect_unnested, refusing_as
+from ._errors import FUNCTION, about, bad_number, expect_tensor, expect_unnested, refusing_as
+from ._operator import Operator, Tensors
+from ._tuning import Tuning
 
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _NAMES = {"offsets": "cu_seqlens"}
 
-_TENSOR = "Tensor x, Tensor? offsets, SymInt sm_margin"
-_CENTRING = "str? centre, Tensor? q, Tensor? q_offsets, SymInt? window_left"
 
-Centring = tuple[str | None, Tensor | None, Tensor | None, int | None]
-"""The arguments of `_CENTRING`. The centre is for `"keys"` or for `"any"` input. With a window, it
-comes from the first keys that `q` sees."""
+class Rounding(NamedTuple):
+    """The operators' schema is made from these fields, and the native half reads them by name."""
 
-UNCENTRED: Centring = (None, None, None, None)
+    offsets: Tensor | None = None
+    q: Tensor | None = None
+    """With `window_left`, the keys' centre comes from the first that these queries see."""
+    q_offsets: Tensor | None = None
+    k: Tensor | None = None
+    """Rotated keys, whose rotation the queries that are being rounded must follow."""
+    k_scales: Tensor | None = None
+    dtype: torch.dtype = FP8_TYPES[0]
+    along: str | None = None
+    """`None` for FP8. MXFP8 has `"head_dim"`, `"sequence"`, or `"both"` for squares of 32."""
+    centre: str | None = None
+    """What is centred: `"keys"`, or `"any"` input."""
+    window_left: int | None = None
+    seed: int | None = None
+    sm_margin: int = 0
 
 
 def quantise_fp8(
@@ -59,8 +72,9 @@ def quantise_fp8(
             rotation_seed = integer(FUNCTION, "rotation_seed", rotation_seed)
         if rotation_seed is not None and not 0 <= rotation_seed < 2**32:
             raise bad_number(FUNCTION, "rotation_seed", rotation_seed, "is not from 0 to 2^32 - 1")
-        centring = ("any", *UNCENTRED[1:]) if flag(FUNCTION, "centre", centre) else UNCENTRED
-        data, scales = to_fp8(x.detach(), cu_seqlens, 0, dtype, rotation_seed, [], *centring)
+        centred = "any" if flag(FUNCTION, "centre", centre) else None
+        rounding = Rounding(cu_seqlens, dtype=dtype, centre=centred, seed=rotation_seed)
+        data, scales = quantise([x.detach()], rounding)
         return data, scales
 
 
@@ -90,103 +104,52 @@ def quantise_mxfp8(
         if along not in ("head_dim", "sequence"):
             reason = f'expected "head_dim" or "sequence", found {along!r}'
             raise ValueError(about(FUNCTION, "along", reason))
-        centred = flag(FUNCTION, "centre", centre)
-        centring = ("keys", *UNCENTRED[1:]) if centred and along == "head_dim" else UNCENTRED
-        data, scales = to_mxfp8(x.detach(), cu_seqlens, 0, along, *centring)
+        centred = "keys" if flag(FUNCTION, "centre", centre) and along == "head_dim" else None
+        data, scales = quantise([x.detach()], Rounding(cu_seqlens, along=along, centre=centred))
         return data, scales
 
 
 def _check(x: Tensor, offsets: Tensor | None) -> None:
     expect_unnested("x", x)
-    expect_one_device([("x", x), ("offsets", offsets)])
+    if offsets is not None:
+        expect_tensor("offsets", offsets)
 
 
-def _describe_call(
-    x: Tensor, offsets: Tensor | None, data: Tensor, sm_margin: int, centring: Sequence[object]
-) -> tuple[object, ...]:
-    return *locate(FUNCTION, "x", x.device), x, offsets, data, sm_margin, tuple(centring)
+def _new_rounded(inputs: Tensors, rounding: Rounding, allocate: Allocate = new_empty) -> Tensors:
+    """The data and its scales, and for squares their scales along the sequence too."""
+    [x], is_centred = inputs, rounding.centre is not None
+    data = allocate(x, (*x.shape,), rounding.dtype)
+    if rounding.along is None:
+        for_keys = rounding.k is not None
+        rotated = for_keys or rounding.seed is not None
+        length = _notes.fp8_length(x, centred=is_centred, rotated=rotated, for_keys=for_keys)
+        return data, allocate(x, _notes.shape(x, rounding.offsets, length), torch.float32)
+    first, *rest = _notes.MX_LENGTHS[rounding.along]
+    lengths = (_notes.MX_CENTRED if is_centred else first, *rest)
+    shapes = [(*_notes.shape(x, rounding.offsets, it), _notes.PACKED_BYTES) for it in lengths]
+    return data, *[allocate(x, shape, torch.float8_e8m0fnu) for shape in shapes]
 
 
-def _new_fp8(
-    x: Tensor,
-    offsets: Tensor | None,
-    sm_margin: int,
-    dtype: torch.dtype,
-    seed: int | None,
-    keys: list[Tensor],
-    *centring: object,
-) -> tuple[Tensor, Tensor]:
-    rotated, for_keys = seed is not None or len(keys) > 0, len(keys) > 0
-    length = _notes.fp8_length(x, centred=bool(centring[0]), rotated=rotated, for_keys=for_keys)
-    scales = x.new_empty(_notes.shape(x, offsets, length), dtype=torch.float32)
-    return x.new_empty(x.shape, dtype=dtype), scales
+def _quantise(inputs: Tensors, rounding: Rounding, tuning: Tuning) -> Tensors:
+    [x] = inputs
+    call = *locate(FUNCTION, "x", x.device), x, rounding
+    results = _new_rounded(inputs, rounding, allocator(x))
+    _native.quantise(call, *results)
+    return results
 
 
-@torch.library.custom_op(
-    "tlx_kernels::quantise_fp8",
-    mutates_args=(),
-    schema=f"({_TENSOR}, ScalarType dtype, SymInt? seed, Tensor[] keys, {_CENTRING}) "
-    "-> (Tensor, Tensor)",
+def _new_unrounded(inputs: Tensors, rounding: Rounding) -> Tensors:
+    return [inputs[0].new_empty(inputs[0].shape, dtype=torch.bfloat16)]
+
+
+def _dequantise(inputs: Tensors, rounding: Rounding, tuning: Tuning) -> Tensors:
+    """The numbers that data and its scales stand for, in FP8 or in MXFP8 along the head dim."""
+    [x] = _new_unrounded(inputs, rounding)
+    _native.dequantise((*locate(FUNCTION, "x", x.device), x, rounding), *inputs)
+    return [x]
+
+
+quantise = Operator("quantise", Rounding, _quantise, _new_rounded, input_names=lambda _: ["x"])
+dequantise = Operator(
+    "dequantise", Rounding, _dequantise, _new_unrounded, input_names=lambda _: ["data", "scales"]
 )
-def to_fp8(
-    x: Tensor,
-    offsets: Tensor | None,
-    sm_margin: int,
-    dtype: torch.dtype,
-    seed: int | None,
-    keys: list[Tensor],
-    *centring: object,
-) -> tuple[Tensor, Tensor]:
-    """`keys` is empty, or has the data and the scales of rotated keys that `x` is to suit."""
-    data, scales = _new_fp8(x, offsets, sm_margin, dtype, seed, keys, *centring)
-    call = _describe_call(x, offsets, data, sm_margin, centring)
-    _native.quantise_fp8(call, scales, seed, (keys[0], keys[1]) if keys else None)
-    return data, scales
-
-
-def _new_mxfp8(
-    x: Tensor, offsets: Tensor | None, sm_margin: int, along: str, *centring: object
-) -> list[Tensor]:
-    # No caller sees squares, so they need no note of their axes.
-    lengths = {"head_dim": [_notes.ALONG_HEAD_DIM], "sequence": [_notes.ALONG_SEQUENCE]}
-    first, *rest = lengths.get(along, [0, 0])
-    shapes = (
-        _notes.shape(x, offsets, it) for it in [_notes.MX_CENTRED if centring[0] else first, *rest]
-    )
-    scales = [x.new_empty((*it, _notes.PACKED_BYTES), dtype=torch.float8_e8m0fnu) for it in shapes]
-    return [x.new_empty(x.shape, dtype=torch.float8_e4m3fn), *scales]
-
-
-@torch.library.custom_op(
-    "tlx_kernels::quantise_mxfp8",
-    mutates_args=(),
-    schema=f"({_TENSOR}, str along, {_CENTRING}) -> Tensor[]",
-)
-def to_mxfp8(
-    x: Tensor, offsets: Tensor | None, sm_margin: int, along: str, *centring: object
-) -> list[Tensor]:
-    """The data, and the scales `along` one axis. For `"both"`, each 32 by 32 have one scale."""
-    data, *scales = _new_mxfp8(x, offsets, sm_margin, along, *centring)
-    by_axis = (
-        None if along == "sequence" else scales[0],
-        None if along == "head_dim" else scales[-1],
-    )
-    _native.quantise_mxfp8(_describe_call(x, offsets, data, sm_margin, centring), by_axis)
-    return [data, *scales]
-
-
-def _new_wide(data: Tensor, *rest: object) -> Tensor:
-    return data.new_empty(data.shape, dtype=torch.bfloat16)
-
-
-@torch.library.custom_op("tlx_kernels::dequantise", mutates_args=())
-def to_bfloat16(data: Tensor, offsets: Tensor | None, sm_margin: int, scales: Tensor) -> Tensor:
-    """The numbers that `data` stands for, in FP8 or in MXFP8 along the head dim."""
-    x = _new_wide(data)
-    _native.dequantise(_describe_call(x, offsets, data, sm_margin, UNCENTRED), scales)
-    return x
-
-
-to_fp8.register_fake(_new_fp8)
-to_mxfp8.register_fake(_new_mxfp8)
-to_bfloat16.register_fake(_new_wide)

@@ -2,23 +2,19 @@
 
 import torch
 from torch import Tensor
-from torch._functorch import config as partitioner
 from torch.utils.checkpoint import checkpoint
+
+from ._torch import may_recompute
 
 
 def draw_seed(device: torch.device) -> Tensor:
     """It is drawn on the device, so each replay of a CUDA graph gets a new one."""
-    if torch.compiler.is_dynamo_compiling() and _may_be_recomputed():
+    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and may_recompute():
         # The compiler restores the generator for a second draw only within a checkpoint, and only
         # for an operator that Inductor does not replace with its own.
         seed: Tensor = checkpoint(_draw_opaquely, torch.rand(0, device=device), use_reentrant=False)
         return seed
     return _draw(device)
-
-
-def _may_be_recomputed() -> bool:
-    saves_memory = partitioner.activation_memory_budget < 1 or partitioner.aggressive_recomputation
-    return saves_memory and torch.is_grad_enabled()
 
 
 def _draw(device: torch.device) -> Tensor:

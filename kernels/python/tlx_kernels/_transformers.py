@@ -22,9 +22,8 @@ from ._model_mask import (
     real_tokens,
     refusal,
 )
-from ._passes import Options
+from ._options import Options
 from ._premises import judge_once, require, settle
-from ._scores import built_in
 
 _NAMES = {"q": "query", "k": "key", "v": "value", "scale": "scaling", "soft_cap": "softcap"} | {
     "q_offsets": "cu_seq_lens_q",
@@ -78,15 +77,22 @@ def _attention(
     dtype = value.dtype if query.dtype == torch.float32 else query.dtype
     q, k, v = (tensor.transpose(1, 2).to(dtype) for tensor in (query, key, value))
     mask = _fitting_mask(attention_mask, module, q, k, extras)
-    attend = built_in(dropout, extras.get("softcap") or 0.0, None)
 
     def run(
         inputs: list[Tensor], q_offsets: Tensor | None, k_offsets: Tensor | None, top_left: bool
     ) -> Tensor:
-        is_causal = mask.right == 0
-        window = (mask.left, None if is_causal else mask.right)
-        options = Options(scaling, is_causal, *window, top_left, False, False, 0)
-        return call(FUNCTION, _NAMES, inputs, (q_offsets, k_offsets, None), options, attend)[0]
+        options = Options(
+            q_offsets=q_offsets,
+            k_offsets=k_offsets,
+            scale=scaling,
+            causal=mask.right == 0,
+            window_left=mask.left,
+            window_right=mask.right or None,
+            top_left=top_left,
+            soft_cap=extras.get("softcap") or None,
+            dropout=dropout,
+        )
+        return call(FUNCTION, _NAMES, inputs, options)[0]
 
     return _attend(mask, q, k, v, run, extras)[..., :value_dim], None
 
@@ -159,11 +165,7 @@ def _real_documents(name: str, offsets: Tensor, is_real: Tensor) -> Tokens:
 
     reason = "it must span all real tokens, counting the padding between them"
     verdict = judge_once(judge, [is_real, offsets], "spans real tokens", wait=True)
-    require(
-        verdict,
-        ValueError,
-        about(FUNCTION, name, reason),
-    )
+    require(verdict, ValueError, about(FUNCTION, name, reason))
     return real_tokens(is_real)._replace(offsets=among_real)
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from threading import get_ident
 from typing import Literal, NamedTuple
 
@@ -17,7 +18,7 @@ Scheduler = Literal["zigzag", "counter", "launch_control"]
 
 
 class Tuning(NamedTuple):
-    """The native half reads the fields by position."""
+    """The native half reads the fields by name."""
 
     scheduler: str | None = None
     backward_ctas: int | None = None
@@ -33,6 +34,9 @@ _DEFAULT = Tuning()
 # own. Each block removes only its own entry, so they may end in any order.
 _blocks: dict[object, tuple[int, Tuning]] = {}
 
+# That of a forward pass, while this thread runs its backward pass through the dispatcher.
+_kept: ContextVar[Tuning | None] = ContextVar("kept", default=None)
+
 
 def in_force() -> Tuning:
     """That of this thread's innermost block, or else of the latest block of any thread."""
@@ -45,10 +49,21 @@ def in_force() -> Tuning:
 
 def for_operator() -> Tuning:
     """`in_force`, but with no plan for a CUDA graph, which a compiler replays on other offsets."""
-    current = in_force()
+    current = _kept.get() or in_force()
     if current.plan is None or not torch.cuda.is_available():
         return current
     return current._replace(plan=None) if torch.cuda.is_current_stream_capturing() else current
+
+
+@contextmanager
+def kept_for_operators(choices: Tuning) -> Iterator[None]:
+    """An operator's arguments cannot carry a tuning, and a graph keeps none."""
+    token = None if torch.compiler.is_compiling() else _kept.set(choices)
+    try:
+        yield
+    finally:
+        if token is not None:
+            _kept.reset(token)
 
 
 @contextmanager
@@ -63,8 +78,8 @@ def tuning(
 ) -> Iterator[None]:
     """Within the block, every thread's attention runs with these choices, and the rest as default.
 
-    A thread's own block comes before those of other threads. An eager backward pass of plain
-    attention keeps the choices of its forward pass. A call that cannot follow a choice raises a
+    A thread's own block comes before those of other threads. A backward pass keeps the choices of
+    its forward pass, unless it is compiled. A call that cannot follow a choice raises a
     `ValueError` that names it.
 
     Args:

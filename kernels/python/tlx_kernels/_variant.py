@@ -6,10 +6,9 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from . import _native, _scores
+from . import _variant_files
 from ._arguments import Window, flag, number
-from ._attention import FLASH_NAMES, Result, call_options
-from ._call import call
+from ._call import FLASH_NAMES, Result, call, lengths, usual_options
 from ._errors import about
 from ._kernel import StrPath
 
@@ -55,15 +54,13 @@ class Variant:
 
     def __init__(self, folder: StrPath, name: str) -> None:
         self._folder = os.path.abspath(folder)
-        native = _native.Variant(name, self._folder)
-        fields = native.fields()
+        self._identity = _variant_files.identify(self._folder, name)
+        fields = _variant_files.read(self._identity).fields()
         self.name, self.fields = name, tuple(field for field, *_ in fields)
         for field in _KEYWORDS.intersection(self.fields):
             raise ValueError(about(name, field, "every call has this keyword; rename the field"))
         self._dtypes = {it: _DTYPES[dtype] for it, dtype, is_tensor, _ in fields if is_tensor}
         self._learned = tuple(field for field, *_, is_learned in fields if is_learned)
-        self._index = len(_scores.variants)
-        _scores.variants.append(native)
 
     def __call__(
         self,
@@ -90,14 +87,12 @@ class Variant:
                 tensor is made contiguous and of the table's type, if it is not. A learned table
                 gets a gradient if it requires one, which `deterministic` refuses.
         """
-        options = call_options(
-            self.name, softmax_scale, causal, window_size, deterministic, sm_margin
-        )
-        tensors = {}
+        deterministic = flag(self.name, "deterministic", deterministic)
+        tables = {}
         scalars: dict[str, float] = {}
         for name, value in arguments.items():
             if name in self._dtypes:
-                tensors[name] = self._table(name, value, options.deterministic)
+                tables[name] = self._table(name, value, deterministic)
             elif isinstance(value, Tensor):
                 reason = f"the variant has no such tensor, but {list(self._dtypes)}"
                 raise ValueError(about(self.name, name, reason))
@@ -105,10 +100,14 @@ class Variant:
                 scalars[name] = value if isinstance(value, int) else int(value)
             else:
                 scalars[name] = number(self.name, name, value)
-        lengths = (cu_seqlens_q, cu_seqlens_k, seqused_k)
-        attend = _scores.gather(self._index, tensors, scalars).attend
-        outputs = call(self.name, _NAMES, (q, k, v), lengths, options, attend)
-        return outputs if flag(self.name, "return_lse", return_lse) else outputs[0]
+        fields = lengths(cu_seqlens_q, cu_seqlens_k, seqused_k)
+        fields["variant"], fields["tables"] = self._identity, " ".join(tables)
+        fields["scalar_names"], fields["scalars"] = " ".join(scalars), list(scalars.values())
+        options = usual_options(
+            self.name, fields, softmax_scale, causal, window_size, None, deterministic, sm_margin
+        )
+        out, lse = call(self.name, _NAMES, (q, k, v), options, list(tables.values()))
+        return (out, lse) if flag(self.name, "return_lse", return_lse) else out
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another process reads the kernels anew, from the same folder."""
@@ -133,7 +132,7 @@ class Variant:
             if deterministic:
                 reason = "its gradient is not deterministic; detach it, or drop `deterministic`"
                 raise ValueError(about(self.name, name, reason))
-        return value.to(dtype).contiguous()
+        return (value if value.dtype == dtype else value.to(dtype)).contiguous()
 
 
 def load_variant(folder: StrPath, name: str) -> Variant:

@@ -91,7 +91,7 @@ def _reports_bad_offsets(device: torch.device) -> bool:
 def _takes_a_negative_scale(device: torch.device) -> bool:
     print("a negative scale:", end=" ", flush=True)
     inputs = [torch.randn(2, 40, 2, 72).to(device, torch.bfloat16).requires_grad_() for _ in "qkv"]
-    ours: Attend = partial(tlx_kernels.flash_attn_func, softmax_scale=-0.1, return_lse=True)
+    ours: Any = partial(tlx_kernels.flash_attn_func, softmax_scale=-0.1, return_lse=True)
     return _is_within(_reference.compare(ours, partial(_reference.dense, scale=-0.1), inputs, 0.0))
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import _notes
 from .._low_precision import fp8_attention, mxfp8_attention
 from .._native import Shipped
-from .._quantise import UNCENTRED, quantise_fp8, quantise_mxfp8, to_bfloat16, to_mxfp8
+from .._quantise import Rounding, dequantise, quantise, quantise_fp8, quantise_mxfp8
 from . import _fp8_reference as fp8
 from . import _reference
 from ._fp8_reference import E4M3, distance
@@ -219,7 +219,7 @@ def check_mx_quantiser(side: Batch, x: Tensor) -> Shares:
     """Scales and data are exact, along each axis and in squares."""
     shares = {}
     for name, axes in ("head_dim", [False]), ("sequence", [True]), ("both", [False, True]):
-        data, *all_scales = to_mxfp8(x, side.offsets(x.device), 0, name, *UNCENTRED)
+        data, *all_scales = quantise([x], Rounding(side.offsets(x.device), along=name))
         extents, is_right = (32 if True in axes else 1, 1, 32 if False in axes else 1), True
         for scales, along_sequence in zip(all_scales, axes, strict=True):
             found = side.scales(data, scales, along_sequence)
@@ -252,7 +252,7 @@ def check_round_trip(side: Batch, x: Tensor) -> Shares:
     centred = torch.cat([fp8.centred(part) for part in side.split(x)])
     for name, ((data, scales), share) in pairs.items():
         bound = share * distance(centred, 0 * centred) + _ROUNDING * distance(x, 0 * x)
-        shares[name] = distance(to_bfloat16(data, offsets, 0, scales), x) / bound
+        shares[name] = distance(dequantise([data, scales], Rounding(offsets))[0], x) / bound
     return shares
 
 

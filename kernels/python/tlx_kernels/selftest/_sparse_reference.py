@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._sparse import BLOCK
+from .._chosen_blocks import BLOCK
 from . import _reference
 from ._reference import Attend
 

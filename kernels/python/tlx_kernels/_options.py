@@ -1,0 +1,68 @@
+"""All that a call of flash attention takes besides `q`, `k` and `v`."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+
+class Options(NamedTuple):
+    """The operators' schema is made from these fields, and the native half reads them by name.
+
+    Most have the meaning of their namesakes in Rust's `Attention`.
+    """
+
+    q_offsets: Tensor | None = None
+    k_offsets: Tensor | None = None
+    k_used: Tensor | None = None
+    slopes: Tensor | None = None
+    seed: Tensor | None = None
+    q_scales: Tensor | None = None
+    k_scales: Tensor | None = None
+    v_scales: Tensor | None = None
+    unrounded_q: Tensor | None = None
+
+    rounded: Sequence[Tensor] = ()
+    """MXFP8 copies of `q`, `k` and `v`, which the kernels read and autograd keeps instead."""
+    transposed_scales: Sequence[Tensor] = ()
+    """The scales of `rounded` along their other axes, for the backward pass."""
+    blocks: Sequence[Tensor] = ()
+    """A mask, or the counts and the indices of each list."""
+
+    scale: float | None = None
+    causal: bool = False
+    window_left: int | None = None
+    window_right: int | None = None
+    top_left: bool = False
+    shared_q: bool = False
+    deterministic: bool = False
+    sm_margin: int = 0
+    longest_keys: int | None = None
+    soft_cap: float | None = None
+    dropout: float = 0.0
+    is_mx: bool = False
+    key_blocks: int = 0
+    block_queries: int = 0
+    block_keys: int = 0
+
+    variant: str | None = None
+    """A user's variant, as `_variant_files.identify` names it."""
+    tables: str = ""
+    """The names, between spaces, of the variant's tensors. They follow `v` among the inputs."""
+    learned: str = ""
+    """The names of the tables whose gradients the backward pass writes."""
+    scalar_names: str = ""
+    scalars: Sequence[float] = ()
+
+
+def hint(*, longest: object) -> int | None:
+    """A caller's `max_seqlen`, if it is free to read.
+
+    A tensor would make the host wait, and a compiler would make a graph for each value.
+    Dynamo reads a first positional argument, so this one is a keyword.
+    """
+    if is_compiling() or not isinstance(longest, (int, Integral)):
+        return None
+    return whole if 0 <= (whole := int(longest)) < 2**31 else None

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tlx_kernels
-from tlx_kernels._quantise import UNCENTRED, to_mxfp8
+from tlx_kernels._quantise import Rounding, quantise
 from tlx_kernels.selftest import _fp8_checks as checks
 from tlx_kernels.selftest import _fp8_reference as narrow
 from tlx_kernels.selftest import _reference
@@ -94,7 +94,7 @@ def race_quantisers() -> bool:
     found = checks.check_mx_quantiser(side, side.random(128, "cuda", spread=8))
     for axis in found:
         heads = x.view(8, TOKENS, -1, 128)
-        calls[f"MXFP8, {axis}"] = partial(to_mxfp8, heads, None, 0, axis, *UNCENTRED)
+        calls[f"MXFP8, {axis}"] = partial(quantise, [heads], Rounding(along=axis))
         shares[f"MXFP8, {axis}"] = found[axis]
     times = milliseconds(calls, 3)
     print("Quantisers: ms, GB/s, and that as a share of the copy's")

@@ -1,6 +1,7 @@
 """All functions share their operators, their autograd and their eager path."""
 
 import ast
+import io
 import re
 import subprocess
 import sys
@@ -90,6 +91,18 @@ def test_mxfp8_keeps_no_input():
     assert all(storage.expired() for storage in gone)
     out.sum().backward()
     assert all(x.grad.any() for x in inputs)
+
+
+@pytest.mark.usefixtures("simulator")
+def test_an_exported_graph_is_saved():
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v):
+            return tlx.flash_attn_func(q, k, v, softcap=2.0) + tlx.fp8_attention(q, k, v)
+
+    inputs = tuple(x.detach() for x in three())
+    exported = torch.export.export(Model(), inputs)
+    torch.export.save(exported, io.BytesIO())
+    assert exported.module()(*inputs).equal(Model()(*inputs))
 
 
 def call_each_function():

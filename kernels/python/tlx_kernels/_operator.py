@@ -28,7 +28,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     Sequence[Tensor]: "Tensor[]",
-    Sequence[float]: "Scalar[]",
+    Sequence[float] | None: "Scalar[]?",
     bool: "bool",
     int: "SymInt",
     int | None: "SymInt?",

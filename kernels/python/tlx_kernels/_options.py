@@ -54,7 +54,8 @@ class Options(NamedTuple):
     learned: str = ""
     """The names of the tables whose gradients the backward pass writes."""
     scalar_names: str = ""
-    scalars: Sequence[float] = ()
+    scalars: Sequence[float] | None = None
+    """Never empty, since `torch.export` cannot save an empty list of numbers."""
 
 
 def hint(*, longest: object) -> int | None:

@@ -26,7 +26,7 @@ def describe_call(inputs: Tensors, options: Options, tuning: Tuning) -> tuple[ob
     variant = None
     if options.variant is not None:
         tables = list(_tables(inputs, options).items())
-        scalars = list(zip(options.scalar_names.split(), options.scalars, strict=True))
+        scalars = list(zip(options.scalar_names.split(), options.scalars or (), strict=True))
         variant = _variant_files.read(options.variant), tables, scalars
     device, stream = locate(FUNCTION, "q", inputs[0].device)
     return device, stream, options.rounded or inputs, options, tuning, variant

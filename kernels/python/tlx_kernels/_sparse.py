@@ -151,10 +151,11 @@ def two_stage_attention(
 
 
 def _inputs(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensors:
+    if check((q, k, v), options):
+        for name, tensor in zip("qkv", (q, k, v), strict=True):
+            expect_unnested(name, tensor)
     expect_rank("q", q, options.q_offsets)
     expect_rank("k", k, options.k_offsets)
-    expect_unnested("v", v)
-    check((q, k, v), options)
     return autocast((q, k, v))
 
 

@@ -102,7 +102,8 @@ class Variant:
                 scalars[name] = number(self.name, name, value)
         fields = lengths(cu_seqlens_q, cu_seqlens_k, seqused_k)
         fields["variant"], fields["tables"] = self._identity, " ".join(tables)
-        fields["scalar_names"], fields["scalars"] = " ".join(scalars), list(scalars.values())
+        if scalars:
+            fields["scalar_names"], fields["scalars"] = " ".join(scalars), list(scalars.values())
         options = usual_options(
             self.name, fields, softmax_scale, causal, window_size, None, deterministic, sm_margin
         )

@@ -150,8 +150,9 @@ pub fn annotate(
         let exists = first + arange(SAMPLE).expand_dims(1) < span.len;
         let counts = exists & (rows.abs() < f32::INFINITY);
         local_store(sorted[0], sort_columns(select(counts, rows, f32::INFINITY)).to());
-        let last = counts.to::<i32>().reduce_sum(0) - 1;
-        let at = |rank| select(last < 0, 0.0, local_gather(sorted[0], rank, 0).to::<f32>());
+        let finite = counts.to::<i32>().reduce_sum(0);
+        let last = (finite - 1).max(0);
+        let at = |rank| select(finite < 1, 0.0, local_gather(sorted[0], rank, 0).to::<f32>());
         let [lower, median, upper] = [last / 4, last / 2, last - last / 4].map(at);
         centre = median.max(upper.min(0.0) * 2.0).min(lower.max(0.0) * 2.0);
         centre = shortened(centre, choice.dropped_bits);

@@ -86,10 +86,6 @@ impl<V: Variant> Tiles<V> {
         let requests = tiling.launch_control.then(|| clc_create_context(1, 1));
         let Tiling { pass, rows, block, .. } = tiling;
         let rules = Rules::new(problem, variant, Cut { pass, rows, block, passes: 1 });
-        assert!(
-            !(takes_heads && rules.features.skips()),
-            "a head's tiles pass dQ on by the window's blocks, so the variant may skip none"
-        );
         export_constant("skips", rules.features.skips());
         export_constant("has_sink", rules.features.has_sink);
         let tells_sequence = !rules.features.is_plain();

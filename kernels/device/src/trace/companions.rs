@@ -9,14 +9,14 @@ use crate::audit::audit;
 use crate::backward::sinks;
 use crate::guard::tables;
 use crate::rules::{Cut, Features, Rules};
-use crate::sparse::{Listed, list};
+use crate::sparse::{BLOCK, Listed, list};
 use crate::{Pass, Problem, Variant};
 
 pub(super) type Companions = Vec<(Companion, Result<Kernel, Error>)>;
 
 pub(super) fn companions<V: Variant>(key: &KernelKey, pass: &Kernel) -> Companions {
     let cut = cut(key, pass);
-    let features = features::<V>(&cut);
+    let features = features::<V>(cut.pass);
     let mut all = of_arguments::<V>(key, pass);
     if features.masks || features.has_range {
         all.push((Companion::Audit, audit::<V>(&cut)));
@@ -41,7 +41,7 @@ fn of_arguments<V: Variant>(key: &KernelKey, pass: &Kernel) -> Companions {
                 .filter(|it| !it.as_ref().is_ok_and(|kernel| kernel.constants.is_empty()))
                 .map(|kernel| (Companion::Tables, kernel)),
         ),
-        Pass::Backward if features::<V>(&cut).has_sink => {
+        Pass::Backward if features::<V>(cut.pass).has_sink => {
             all.push((Companion::Sinks, sinks::<V>(&cut)))
         }
         Pass::Backward => {}
@@ -55,10 +55,10 @@ fn cut(key: &KernelKey, pass: &Kernel) -> Cut {
     Cut { pass, rows, block, passes: 1 }
 }
 
-/// A variant that is refused has none; tracing its pass gives the reason.
-pub(super) fn features<V: Variant>(cut: &Cut) -> Features {
+/// The features of `V` in a `pass`. One that is refused has none; tracing that pass gives the reason.
+pub(super) fn features<V: Variant>(pass: Pass) -> Features {
     let found = Cell::default();
-    let _ = probe::<V>(cut, &found);
+    let _ = probe::<V>(&Cut { pass, rows: BLOCK, block: BLOCK, passes: 1 }, &found);
     found.get()
 }
 

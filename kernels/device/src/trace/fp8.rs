@@ -9,8 +9,7 @@ use super::{Member, head_dim, members};
 use crate::low_precision::{
     BlackwellConfig, HopperConfig, blackwell_fp8, blackwell_mxfp8, hopper_fp8,
 };
-use crate::rules::Cut;
-use crate::sparse::{BLOCK, Listed};
+use crate::sparse::Listed;
 use crate::{Pass, Variant};
 
 /// The elements and the scales of `q`, `k` and `v`.
@@ -62,8 +61,7 @@ pub(super) fn forward<V: Variant>(entry @ (key, _): &Entry) -> Vec<Member> {
 
 fn pipeline<V: Variant>((key, arch): &Entry) -> Result<Kernel, Error> {
     let (head_dim, is_e5m2) = (head_dim(key), key.dtype == Some(Dtype::E5m2));
-    let cut = Cut { pass: Pass::Forward, rows: BLOCK, block: BLOCK, passes: 1 };
-    let hopper = HopperConfig::for_variant(head_dim, features::<V>(&cut));
+    let hopper = HopperConfig::for_variant(head_dim, features::<V>(Pass::Forward));
     let blackwell = if key.is_sparse {
         BlackwellConfig::sparse(head_dim)
     } else {

@@ -11,10 +11,10 @@ use tlx_catalogue::{self as catalogue, Entry, KernelKey, Role};
 pub use fp8::{Fp8Format, fp8_kernels, sparse_fp8_kernels};
 pub use shipped::shipped;
 
-use self::companions::{companions, sparse_companions};
+use self::companions::{companions, features, sparse_companions};
 use crate::backward::{self, RowsConfig};
 use crate::sparse::{BLOCK, Listed};
-use crate::{Variant, forward};
+use crate::{Pass, Variant, forward};
 
 /// A kernel, with the name and the architecture to build it under.
 pub type Member = (String, Arch, Result<Kernel, Error>);
@@ -33,10 +33,12 @@ pub fn kernels<T: Half, V: Variant>(name: &str, head_dim: usize) -> Vec<Member> 
     let entries = catalogue::dense(Some(name), dtype::<T>(), head_dim);
     let is_short = |(key, _): &&Entry| matches!(key.role, Role::BackwardShort | Role::Blank);
     let mut all = Vec::from_iter(entries.iter().filter(|it| !is_short(it)).flat_map(dense::<T, V>));
-    // The short backward pass is only a faster way, so a variant that it refuses goes without.
-    let short = Vec::from_iter(entries.iter().filter(is_short).flat_map(dense::<T, V>));
-    if short.iter().all(|(_, _, kernel)| kernel.is_ok()) {
-        all.extend(short);
+    if backward::HopperConfig::new(head_dim).has_short_kernel(features::<V>(Pass::Backward)) {
+        // It is only a faster way, so a variant that it refuses, as for a field's name, goes without.
+        let short = Vec::from_iter(entries.iter().filter(is_short).flat_map(dense::<T, V>));
+        if short.iter().all(|(_, _, kernel)| kernel.is_ok()) {
+            all.extend(short);
+        }
     }
     all
 }

@@ -25,6 +25,7 @@ use super::rows::shuffle_columns;
 use super::semaphores::{await_semaphore, raise_semaphore};
 use super::statistics::{Rows, Statistics};
 use super::{QuerySums, Step, Steps, Tensors};
+use crate::rules::Features;
 use crate::tiles::{Tiles, Tiling};
 use crate::work::Work;
 use crate::{Pass, Problem, Schedule, Variant};
@@ -50,6 +51,12 @@ impl HopperConfig {
     pub fn new(head_dim: usize) -> Self {
         let stages = if head_dim > 128 { [1, 1, 2, 1] } else { [2, 1, 2, 2] };
         Self { head_dim, stages, keys_in_registers: head_dim <= 64 }
+    }
+
+    /// Whether [`hopper_short`] takes a variant. A head's tiles pass dQ on by the window's blocks, so
+    /// it may skip none.
+    pub(crate) fn has_short_kernel(self, features: Features) -> bool {
+        !features.skips() && Registers::new(&self, features).finishes_dq
     }
 
     fn is_wide(self) -> bool {
@@ -118,8 +125,8 @@ fn run<T: Half, V: Variant>(
         results: Ring::new((sums, sums.overlay([ROWS, head_dim.min(2 * ROWS)], 0)), 1),
     };
     assert!(
-        roles.finisher().is_none() || roles.registers.finishes_dq,
-        "this variant leaves the short kernel too few registers"
+        roles.finisher().is_none() || config.has_short_kernel(tiles.rules.features),
+        "this variant skips blocks, or leaves the short kernel too few registers"
     );
     if config.is_wide() { wide::run(roles) } else { narrow::run(roles) }
 }

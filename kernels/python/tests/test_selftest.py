@@ -21,6 +21,7 @@ def selftest(folder: Path, *arguments: str) -> tuple[int, str]:
     [
         (SIMULATED[0], "With launch_control"),
         ("sparse_backward_f16_d128", "two stages: out 0."),
+        ("softcap_sparse_fp8_forward_e4m3_d128", "jagged, causal: out 0."),
         ("block64_backward_bf16_d64", "causal, rotary: out 0."),
         ("mxfp8_forward_e4m3_d128", "jagged, causal: out 0."),
     ],

@@ -53,7 +53,7 @@ def check(kernel: Shipped, device: torch.device) -> bool:
         return _is_within(_reference.compare(case.ours, case.reference, inputs, case.softcap))
 
     if kernel.is_sparse:
-        return all([passes(case) for case in _sparse_cases(device)])
+        return all([passes(case) for case in _sparse_cases(2.0 if kernel.variant else 0.0, device)])
     if kernel.variant:
         return all([passes(case) for case in _score_cases(kernel.variant, device)])
     if kernel.block_rows:
@@ -140,15 +140,18 @@ def _attention_cases(deterministic: bool, device: torch.device) -> Iterator[_Cas
     )
 
 
-def _sparse_cases(device: torch.device) -> Iterator[_Case]:
+def _sparse_cases(softcap: float, device: torch.device) -> Iterator[_Case]:
     size, heads = _extents(device)
-    attend: Callable[..., Any] = partial(tlx_kernels.two_stage_attention, ratio=0.5)
+    attend: Callable[..., Any] = partial(
+        tlx_kernels.two_stage_attention, ratio=0.5, softcap=softcap
+    )
     yield _Case(
         "two stages",
         partial(attend, return_lse=True),
-        lambda q, k, v: sparse(selected(q, k, 0.5))(q, k, v),
+        lambda q, k, v: sparse(selected(q, k, 0.5), softcap=softcap)(q, k, v),
         (1, 140 * size, 2 * heads),
         (1, 390 * size, heads),
+        softcap,
     )
     bounds = [size * at for at in (0, 9, 300)]
     offsets = torch.tensor(bounds, device=device).int()
@@ -157,14 +160,15 @@ def _sparse_cases(device: torch.device) -> Iterator[_Case]:
     lengths: dict[str, Any] = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
     lengths["max_seqlen_k"] = bounds[-1]
     listed: Callable[..., Any] = partial(
-        tlx_kernels.block_sparse_attention, blocks=lists, causal=True, **lengths
+        tlx_kernels.block_sparse_attention, blocks=lists, causal=True, softcap=softcap, **lengths
     )
     yield _Case(
         "jagged lists, causal, deterministic",
         partial(listed, deterministic=True, return_lse=True),
-        sparse(mask, bounds, bounds, causal=True),
+        sparse(mask, bounds, bounds, causal=True, softcap=softcap),
         (bounds[-1], 2 * heads),
         (bounds[-1], heads),
+        softcap,
     )
 
 

@@ -4,6 +4,7 @@ Each check gives errors as shares of what they may be.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +18,7 @@ from .._quantise import Rounding, dequantise, quantise, quantise_fp8, quantise_m
 from . import _fp8_reference as fp8
 from . import _reference
 from ._fp8_reference import E4M3, distance
+from ._sparse_reference import visible_scores
 
 Shares = dict[str, float]
 
@@ -90,6 +92,11 @@ class Case(NamedTuple):
         q, k, v = (side.random(head_dim, device) for side in (self.queries, self.keys, self.keys))
         return [q, self.keys.shifted(k), v]
 
+    def random_blocks(self, device: torch.device | str) -> Tensor:
+        """A mask of blocks, which leaves some rows with no key."""
+        counts = (-(-max(side.lengths) // fp8.BLOCK_ROWS) for side in (self.queries, self.keys))
+        return (torch.rand(len(self.keys.lengths), self.queries.heads, *counts) < 0.6).to(device)
+
     def options(self, device: torch.device) -> dict[str, Any]:
         return {
             "causal": self.causal,
@@ -116,12 +123,15 @@ def check_forward(
     is_mx: bool = False,
     dtype: torch.dtype = E4M3,
     keys: int = fp8.BLOCK_ROWS,
+    softcap: float = 0.0,
+    blocks: Tensor | None = None,
 ) -> Shares:
     """Quantises `inputs`, and compares attention on that data with two references.
 
     Against float64, the error may be a quarter more than that of the reference which rounds its
     weights. Against that reference, it may be a tenth of that error, but only where scores are
-    summed in float32: otherwise some weights round the other way.
+    summed in float32: otherwise some weights round the other way. They also do under a soft cap,
+    whose tanh is good to 2^-11, and with `blocks`, which the reference visits in another order.
     """
     device, sides = inputs[0].device, (case.queries, case.keys, case.keys)
     pairs = [
@@ -132,21 +142,26 @@ def check_forward(
     ]
     (q, q_scales), (k, k_scales), (v, v_scales) = pairs
     descales = {"q_descale": q_scales, "k_descale": k_scales, "v_descale": v_scales}
-    attend = mxfp8_attention if is_mx else fp8_attention
+    attend: Any = (
+        mxfp8_attention if is_mx else partial(fp8_attention, softcap=softcap, blocks=blocks)
+    )
     out, lse = attend(q, k, v, **case.options(device) | descales)
 
     wide = [side.dequantise(*pair, pair[0] is v) for side, pair in zip(sides, pairs, strict=True)]
     units = case.keys.scales(v, v_scales, is_mx)
-    mask: dict[str, Any] = {"causal": case.causal, "window": case.window}
+    mask: dict[str, Any] = {"causal": case.causal, "window": case.window, "softcap": softcap}
     is_short = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
     found = zip(case.queries.split(out), case.queries.split(lse, 1), strict=True)
-    shares = dict.fromkeys(["out", "lse"] if is_short else ["out", "rounded out", "lse"], 0.0)
-    for (own_out, own_lse), unit, *qkv in zip(found, units, *wide, strict=True):
+    rounds_alike = not (is_short or softcap or blocks is not None)
+    shares = dict.fromkeys(["out", "rounded out", "lse"] if rounds_alike else ["out", "lse"], 0.0)
+    for index, ((own_out, own_lse), unit, *qkv) in enumerate(zip(found, units, *wide, strict=True)):
+        if blocks is not None:
+            mask["visible"] = visible_scores(blocks[index], len(qkv[0]), len(qkv[1]))
         exact, exact_lse = _reference.dense(*qkv, **mask)
         plain = fp8.forward(qkv[0], qkv[1], qkv[2], None if is_mx else unit, keys=keys, **mask)
         _judge(shares, "out", own_out, exact, plain)
         bound = (2e-3 if is_short else 1e-5) * (5 + exact_lse.nan_to_num(neginf=0).abs())
-        gaps = _reference.distance(own_lse, exact_lse) / bound
+        gaps = _reference.distance(own_lse, exact_lse) / (bound + softcap * 2**-11)
         shares["lse"] = max([shares["lse"], *gaps.flatten().tolist()])
     return shares
 
@@ -281,8 +296,10 @@ def check_kernel(
     for title, case in cases(*extents):
         inputs = case.inputs(head_dim, device)
         if kind == "forward":
-            is_mx, keys = family == "mxfp8", constants["block_rows"]
-            yield title, check_forward(case, inputs, is_mx=is_mx, dtype=dtype, keys=keys)
+            how: dict[str, Any] = {"is_mx": family == "mxfp8", "keys": constants["block_rows"]}
+            how["softcap"] = 2.0 if kernel.variant else 0.0
+            how["blocks"] = case.random_blocks(device) if kernel.is_sparse else None
+            yield title, check_forward(case, inputs, dtype=dtype, **how)
         elif kind == "backward":
             yield title, check_backward(case, inputs)
         elif kind == "restore_dq":

@@ -83,9 +83,19 @@ def _factor(scale: float | None, q: Tensor) -> float:
     return q.shape[-1] ** -0.5 if scale is None else scale
 
 
-def _scores(q: Tensor, k: Tensor, scale: float | None, causal: bool, window: Window) -> Tensor:
+def _scores(
+    q: Tensor,
+    k: Tensor,
+    scale: float | None,
+    causal: bool,
+    window: Window,
+    softcap: float = 0.0,
+    visible: Tensor | None = None,
+) -> Tensor:
     """`[heads, queries, keys]`."""
     scores = torch.einsum("qhd,khd->hqk", q, _for_heads(k, q)) * _factor(scale, q)
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    scores = scores if visible is None else scores.masked_fill(~visible, -torch.inf)
     return scores.masked_fill(hidden(len(q), len(k), q.device, causal, window), -torch.inf)
 
 
@@ -103,12 +113,14 @@ def forward(
     scale: float | None = None,
     causal: bool = False,
     window: Window = (None, None),
+    softcap: float = 0.0,
+    visible: Tensor | None = None,
 ) -> Tensor:
     """The output, with the weights rounded as in a kernel that takes `keys` at a time.
 
     The inputs are already multiplied by their scales. `v_scales` has FP8's for each element.
     """
-    powers = _scores(q, k, scale, causal, window) / math.log(2)
+    powers = _scores(q, k, scale, causal, window, softcap, visible) / math.log(2)
     units = _for_heads(torch.ones_like(v) if v_scales is None else v_scales, q)[..., 0].T[:, None]
     unit_powers = units.clamp(min=LEAST_SCALE).log2()
     powers = powers + unit_powers

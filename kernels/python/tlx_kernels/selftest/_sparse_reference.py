@@ -10,6 +10,12 @@ from . import _reference
 from ._reference import Attend
 
 
+def visible_scores(mask: Tensor, q_len: int, k_len: int, query_block: int = BLOCK) -> Tensor:
+    """From a mask of blocks."""
+    visible = mask.repeat_interleave(query_block, -2).repeat_interleave(BLOCK, -1)
+    return visible[..., :q_len, :k_len]
+
+
 def sparse(
     mask: Tensor,
     q_offsets: Sequence[int] | None = None,
@@ -17,13 +23,13 @@ def sparse(
     *,
     query_block: int = BLOCK,
     causal: bool = False,
+    softcap: float = 0.0,
 ) -> Attend:
     """Attention to the blocks of `mask`. It is jagged if there are offsets."""
 
     def attend(blocks: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        visible = blocks.repeat_interleave(query_block, -2).repeat_interleave(BLOCK, -1)
-        visible = visible[..., : q.shape[-3], : k.shape[-3]]
-        return _reference.dense(q, k, v, causal=causal, visible=visible)
+        visible = visible_scores(blocks, q.shape[-3], k.shape[-3], query_block)
+        return _reference.dense(q, k, v, causal=causal, visible=visible, softcap=softcap)
 
     def each(*qkv: Tensor) -> tuple[Tensor, ...]:
         if k_offsets is None:

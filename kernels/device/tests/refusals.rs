@@ -9,7 +9,7 @@ fn refusal<V: Variant>() -> String {
     let all = kernels::<bf16, V>("own", 64).into_iter();
     let passes = all.filter(|(name, ..)| name.contains("ward_"));
     let texts =
-        Vec::from_iter(passes.map(|(_, _, pass)| pass.err().expect("it is refused").to_string()));
+        Vec::from_iter(passes.map(|(_, _, pass)| pass.expect_err("it is refused").to_string()));
     assert_eq!(texts.len(), 5);
     texts[0].clone()
 }

@@ -2,7 +2,7 @@
 
 python3 low_precision.py [FOLDER]
 
-FOLDER may hold candidates: bundles of `hopper_fp8::<e4m3, Plain>`, to run beside the shipped kernel.
+FOLDER may hold candidates: bundles of `hopper_fp8::<e4m3, Plain>`, to run beside ours.
 """
 
 import sys

@@ -65,7 +65,7 @@ impl<'a> Build<'a> {
         let (library, key) =
             self.origin.filter(|(_, key)| key.variant.is_some() || key.is_sparse)?;
         let wanted = key.with_companion(companion);
-        library.builds(device.arch(), move |key| *key == wanted).next()
+        library.builds(device.arch(), wanted.role, move |key| *key == wanted).next()
     }
 
     /// The fields of its variant.

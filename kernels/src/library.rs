@@ -10,8 +10,8 @@ use crate::built::Build;
 use crate::checks::refuse;
 use crate::shipped::KERNELS;
 
-/// Kernels under their keys.
-pub(crate) struct Library(pub Vec<(KernelKey, Held)>);
+/// Kernels under their keys. Each call searches them, so they are grouped by role, narrowest first.
+pub(crate) struct Library(Vec<(Role, Vec<(KernelKey, Held)>)>);
 
 pub(crate) enum Held {
     Embedded(&'static Kernel),
@@ -26,7 +26,7 @@ pub(crate) static SHIPPED: LazyLock<Library> = LazyLock::new(|| {
     };
     let keys = tlx_catalogue::shipped().into_iter().flat_map(with_companions);
     let found = keys.filter_map(|key| Some((embedded.remove(&*key.to_string())?, key)));
-    Library(found.map(|(kernel, key)| (key, Held::Embedded(kernel))).collect())
+    Library::new(found.map(|(kernel, key)| (key, Held::Embedded(kernel))).collect())
 });
 
 /// What a kernel must be able to take.
@@ -41,19 +41,30 @@ pub(crate) struct Wanted<'a> {
 }
 
 impl Library {
-    /// The narrowest kernel that serves.
-    pub fn find(&self, role: Role, wanted: Wanted) -> Option<Build<'_>> {
-        let serves = |key: &KernelKey| key.role == role && wanted.is_served_by(key);
-        self.builds(wanted.arch, serves).min_by_key(|build| build.head_dim)
+    pub fn new(mut kernels: Vec<(KernelKey, Held)>) -> Self {
+        kernels.sort_by_key(|(key, _)| key.head_dim.unwrap_or(usize::MAX));
+        let mut by_role = Vec::new();
+        while let Some(role) = kernels.first().map(|(key, _)| key.role) {
+            by_role.push((role, kernels.extract_if(.., |(key, _)| key.role == role).collect()));
+        }
+        Self(by_role)
     }
 
-    /// What a device of `arch` runs of the kernels whose key `fits`.
+    /// The narrowest kernel that serves.
+    pub fn find(&self, role: Role, wanted: Wanted) -> Option<Build<'_>> {
+        let serves = |key: &KernelKey| wanted.is_served_by(key);
+        self.builds(wanted.arch, role, serves).next()
+    }
+
+    /// What a device of `arch` runs of the kernels for `role` whose key `fits`, from the narrowest.
     pub fn builds(
         &self,
         arch: Arch,
+        role: Role,
         fits: impl Fn(&KernelKey) -> bool,
     ) -> impl Iterator<Item = Build<'_>> {
-        let fitting = self.0.iter().filter(move |(key, _)| fits(key));
+        let of_role = self.0.iter().find(|(its, _)| *its == role).map_or(&[][..], |(_, all)| all);
+        let fitting = of_role.iter().filter(move |(key, _)| fits(key));
         fitting.filter_map(move |(key, held)| Build::of_library(self, key, held.kernel(), arch))
     }
 }

@@ -71,7 +71,7 @@ impl Variant {
         if kernels.is_empty() {
             return Err(refuse("variant", format!("no kernel is called `{name}_forward_..`")));
         }
-        Ok(Self { name: name.to_owned(), kernels: Library(kernels) })
+        Ok(Self { name: name.to_owned(), kernels: Library::new(kernels) })
     }
 
     /// The name that it was built under.
@@ -81,7 +81,7 @@ impl Variant {
 
     /// The arguments that it takes.
     pub fn fields(&self) -> Vec<Field> {
-        let passes = Arch::ALL.iter().flat_map(|&arch| self.kernels.builds(arch, is_forward));
+        let passes = Arch::ALL.iter().flat_map(|&arch| self.forward_passes(arch));
         let fields = passes.take(1).flat_map(|pass| pass.fields().0);
         fields.filter_map(|field| Params::describe(&field)).collect()
     }
@@ -90,9 +90,13 @@ impl Variant {
     /// run on `arch`.
     #[doc(hidden)]
     pub fn inputs(&self, arch: Arch) -> Vec<(Dtype, usize)> {
-        let keys = self.kernels.builds(arch, is_forward).filter_map(|build| build.key());
+        let keys = self.forward_passes(arch).filter_map(|build| build.key());
         let plain = keys.filter(|key| !key.is_sparse && key.scaling == Scaling::None);
         plain.filter_map(|key| key.dtype.zip(key.head_dim)).collect()
+    }
+
+    fn forward_passes(&self, arch: Arch) -> impl Iterator<Item = Build<'_>> {
+        self.kernels.builds(arch, Role::Forward, |key| key.companion.is_none())
     }
 
     /// The narrowest kernel that serves.
@@ -117,8 +121,4 @@ fn key_of(bundle: &Bundle) -> Option<KernelKey> {
         Some(_) => KernelKey::of(bundle),
         None => KernelKey::of_version_1(&bundle.name),
     }
-}
-
-fn is_forward(key: &KernelKey) -> bool {
-    key.role == Role::Forward && key.companion.is_none()
 }

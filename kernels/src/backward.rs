@@ -4,7 +4,7 @@
 //! tiles to the tensor is up to a [`QueryGradient`].
 
 use tlx_catalogue::{Companion, Role};
-use tlx_runtime::{Device, Result, Tensor};
+use tlx_runtime::{Device, Result, Tensor, bf16};
 
 use crate::built::Build;
 use crate::checks::refuse;
@@ -16,7 +16,7 @@ use crate::restoration::Restoration;
 use crate::schedule::{Schedule, Work};
 use crate::scratch::Parts;
 use crate::sparse::Lists;
-use crate::{Attention, MxScales};
+use crate::{Attention, MxScales, Quantiser};
 
 // The parts of the scratch. Those before `DQ` start as zeros, and so does that if it holds sums.
 const COUNTER: usize = 0;
@@ -25,7 +25,8 @@ const MASK: usize = 2;
 const DQ: usize = 3;
 const DELTA: usize = 4;
 const LISTS: usize = 5;
-const PARTS: usize = 6;
+const ROUNDED_DOUT: usize = 6;
+const PARTS: usize = 7;
 
 type Scratch<'a> = crate::scratch::Scratch<'a, PARTS>;
 
@@ -184,6 +185,9 @@ impl<'a> Pass<'a> {
         }
         words[DQ] = self.dq.words(self.problem, &self.backward);
         words[DELTA] = rows;
+        if self.problem.options().scales.is_some() {
+            words[ROUNDED_DOUT] = rows * self.problem.out.head_dim / 2;
+        }
         Ok(Parts { words, zeroed: if self.dq.is_summed() { DELTA } else { DQ } })
     }
 
@@ -194,7 +198,7 @@ impl<'a> Pass<'a> {
         let side = self.problem.out;
         let args = [
             ("out", heads_first(out)?.into()),
-            ("dout", heads_first(gradients.dout)?.into()),
+            ("dout", heads_first(self.dout_of_products(scratch, gradients)?)?.into()),
             ("dlse", gradients.dlse.into()),
             ("delta", scratch.part::<f32>(DELTA)?.into()),
             ("heads", (side.heads as i32).into()),
@@ -202,6 +206,27 @@ impl<'a> Pass<'a> {
         ];
         // SAFETY: `dlse` and `delta` have an element for each row that the grid covers.
         unsafe { self.prepare.launch(self.device, side.tiles(self.prepare.tile_rows), &args) }
+    }
+
+    /// `dout` as the pipeline multiplies it. In `dP - delta`, what all values share cancels only if
+    /// both terms come from the same rounding.
+    fn dout_of_products<'s>(
+        &self,
+        scratch: &Scratch<'s>,
+        gradients: &Gradients<'s>,
+    ) -> Result<Tensor<'s>> {
+        let (Some((data, MxScales([Some(scales), _]))), Some(memory)) =
+            (gradients.mxfp8_dout, scratch.part::<bf16>(ROUNDED_DOUT)?)
+        else {
+            return Ok(gradients.dout);
+        };
+        let (dout, options) = (memory.reshape(data.shape())?.untyped(), self.problem.options());
+        let mut quantiser = Quantiser::new(dout).sm_margin(options.sm_margin);
+        if let Some(offsets) = options.q_offsets {
+            quantiser = quantiser.offsets(offsets);
+        }
+        quantiser.way_back(self.device, data, scales)?()?;
+        Ok(dout)
     }
 
     fn sinks(&self, scratch: &Scratch, lse: Tensor, own: &Arguments) -> Result<()> {

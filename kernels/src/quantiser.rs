@@ -70,7 +70,8 @@ type Window<'a> = (Tensor<'a>, Option<Tensor<'a>>, i32);
 ///
 /// Each head of each sequence has a centre, which is taken off its rows before they are rounded. It
 /// comes from the first 64: each channel's median, or less if that would make over a quarter of them larger.
-/// NaN and infinity do not count, and under a causal mask no later row changes an earlier result.
+/// NaN, infinity and rows of zeros do not count, and under a causal mask no later block of rows changes an
+/// earlier result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Centre {
@@ -204,8 +205,17 @@ impl<'a> Quantiser<'a> {
         data: Tensor<T>,
         scales: Tensor<S>,
     ) -> Result<()> {
-        let (data, scales, (side, batch)) = (data.untyped(), scales.untyped(), self.side()?);
-        let is_mx = scales.dtype() == Dtype::E8m0;
+        self.guarded(device, self.x, self.way_back(device, data.untyped(), scales.untyped())?)
+    }
+
+    /// Checks the arguments of [`Self::dequantise`], and returns its launch, which has no guard.
+    pub(crate) fn way_back<'b>(
+        &'b self,
+        device: &'b Device,
+        data: Tensor<'b>,
+        scales: Tensor<'b>,
+    ) -> Result<impl FnOnce() -> Result<()>> {
+        let ((side, batch), is_mx) = (self.side()?, scales.dtype() == Dtype::E8m0);
         side.expect_narrow("data", is_mx)?;
         let (is_e5m2, mut steps) = (expect_fp8(side, &data)?, [0; 3]);
         match is_mx {
@@ -224,7 +234,7 @@ impl<'a> Quantiser<'a> {
             ("mx_stride", stride(mx)),
             ("is_e5m2", is_e5m2.into()),
         ];
-        self.guarded(device, self.x, || self.convert(device, (kernel, &own), data, notes))
+        Ok(move || self.convert(device, (kernel, &own), data, notes))
     }
 
     /// That of FP8's notes.

@@ -49,7 +49,10 @@ def test_fp8(device, name, softcap, is_sparse):
 def test_a_soft_cap_sees_the_scores_of_uncentred_keys(any_device):
     q, k, v = three(any_device)
     k += 1
-    out = tlx.fp8_attention(q, k, v, softcap=1.0)
+    with pytest.raises(NotImplementedError, match=r"`softcap` of `fp8_attention`: .*offsets"):
+        tlx.fp8_attention(q, k, v, softcap=1.0)
+    data, scales = tlx.quantise_fp8(k, centre=False)
+    out = tlx.fp8_attention(q, data, v, k_descale=scales, softcap=1.0)
     q, k, v = (x.double() for x in (q, k, v))
     assert relative_error(out, dense(q, k, v, softcap=1.0)[0]) < 0.07
     assert relative_error(out, dense(q, k - 1, v, softcap=1.0)[0]) > 0.14
@@ -82,7 +85,9 @@ def test_they_compile(any_device):
     mask = MASK.to(any_device)
 
     def both(*qkv):
-        rounded = tlx.fp8_attention(*(x.detach() for x in qkv), softcap=2.0, blocks=mask)
+        q, k, v = (x.detach() for x in qkv)
+        data, scales = tlx.quantise_fp8(k, centre=False)
+        rounded = tlx.fp8_attention(q, data, v, k_descale=scales, softcap=2.0, blocks=mask)
         return rounded + tlx.block_sparse_attention(*qkv, mask, softcap=2.0, deterministic=True)
 
     inputs, compiled = three(any_device), torch.compile(both, fullgraph=True, backend="aot_eager")

@@ -320,6 +320,37 @@ def test_gradients_with_large_offsets(blackwell):
         assert_within(checks.check_backward(case, case.shifted_inputs(128, blackwell)))
 
 
+@pytest.mark.parametrize("kind", ["sink", "offset values"])
+def test_what_all_values_share_cancels_in_the_gradients(blackwell, kind):
+    q, k, v, dout = normal(blackwell, 300, 300, 300, 300)
+    if kind == "sink":
+        q[..., 5] += 8
+        k[:, 0, :, 5] = 14
+    else:
+        v += 10
+    # Only `dout` is left to be rounded.
+    q, k, v = (x.to(E4M3).bfloat16() for x in (q, k, v))
+    leaves, wide = (
+        [x.to(to).requires_grad_() for x in (q, k, v)] for to in (q.dtype, torch.double)
+    )
+    found = torch.autograd.grad(mxfp8_attention(*leaves, causal=True), leaves, dout)
+    exact = torch.autograd.grad(_reference.dense(*wide, causal=True)[0], wide, dout.double())
+    errors = [
+        ((ours - it).norm() / it.norm()).item() for ours, it in zip(found, exact, strict=True)
+    ]
+    assert max(errors) < 0.1, errors
+
+
+@pytest.mark.parametrize("tokens", [10, 20, 40])
+def test_padding_does_not_move_the_centre(kernel, tokens):
+    attend, device = kernel
+    q, k, v = normal(device, 140, 140, 140)
+    k[..., :4] += 100
+    k[:, tokens:] = 0
+    out = attend(q, k, v, causal=True)
+    assert error(*(x[:, :tokens] for x in (out, q, k, v)), causal=True) < 0.07
+
+
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_the_notes_match_the_reference(device, head_dim):
     side = Batch([200, 0, 1, 7, 70], 2, True)

@@ -69,8 +69,8 @@ def fp8_attention(
             each head that gains by it. That needs a bfloat16 `k`, and a head dim of 64, 128 or 256.
             If `quantise_fp8` has rotated `k`, `q` follows it in any case.
         return_lse: Returns `(out, lse)`.
-        softcap: As for `flash_attn_func`. A cap changes when the scores shift, so the keys are not
-            centred then, and an FP8 `k` must come from `quantise_fp8(k, centre=False)`.
+        softcap: As for `flash_attn_func`. A cap changes when the scores shift, so it takes only an
+            FP8 `k` that is not centred, as from `quantise_fp8(k, centre=False)`.
         blocks: As for `block_sparse_attention`, like `block_size` and `max_seqlen_k`.
 
     Returns:
@@ -225,7 +225,11 @@ def _train(inputs: Tensors, options: Options) -> Tensors:
 def _centring(q: Tensor, options: Options) -> dict[str, Any]:
     """The fields of the keys' `Rounding`. Softmax ignores a shift of the scores; a cap does not."""
     if options.soft_cap is not None:
-        return {}
+        reason = (
+            "keys cannot be centred under a cap, and FP8 drowns those with large offsets; use "
+            "`flash_attn_func`, or pass `quantise_fp8(k, centre=False)` if yours have none"
+        )
+        raise unsupported(FUNCTION, "soft_cap", reason)
     if (left := options.window_left) is None:
         return {"centre": "keys"}
     return {"centre": "keys", "q": q.detach(), "q_offsets": options.q_offsets, "window_left": left}

@@ -117,7 +117,8 @@ struct Choice {
 /// Writes the notes on `x`. Its grid has a CTA for each head of each sequence.
 ///
 /// The centre is each channel's median, or as near to it as leaves three quarters of the sample no
-/// larger than they were. So a few rows cannot move it far, whatever they hold.
+/// larger than they were. So a few rows cannot move it far, whatever they hold, and rows of zeros,
+/// which pad a batch, do not count.
 ///
 /// A rotation spreads the rounding errors of large channels over small ones, which large queries then
 /// magnify. So a head with a centre is rotated only if its channels are alike, as they came.
@@ -148,7 +149,8 @@ pub fn annotate(
         let by_columns = Layout::new().along(1, head_dim, 1);
         let rows = require_layout(local_load(*ring.consumer().wait()), &by_columns).to::<f32>();
         let exists = first + arange(SAMPLE).expand_dims(1) < span.len;
-        let counts = exists & (rows.abs() < f32::INFINITY);
+        let is_padding = rows.ne(0.0).to::<i32>().reduce_max(1).eq(0);
+        let counts = exists & !is_padding & (rows.abs() < f32::INFINITY);
         local_store(sorted[0], sort_columns(select(counts, rows, f32::INFINITY)).to());
         let finite = counts.to::<i32>().reduce_sum(0);
         let last = (finite - 1).max(0);

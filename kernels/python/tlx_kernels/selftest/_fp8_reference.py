@@ -48,7 +48,7 @@ def rotation(head_dim: int, seed: int) -> Tensor:
 
 
 def centre(x: Tensor) -> Tensor:
-    """`[heads, head_dim]`, of finite rows."""
+    """`[heads, head_dim]`, of finite rows that are not all zeros."""
     sample = x[:SAMPLE].detach().double()
     if (last := len(sample) - 1) < 0:
         return sample.sum(0)
@@ -165,7 +165,7 @@ def backward(
     """MXFP8's `dq`, `dk` and `dv`, from the unrounded `q`, centred `k`, `v` and `dout`."""
     q, k, v, rounded_dout = (through_mx(x) for x in (*inputs, dout))
     weights = _scores(q, k, scale, causal, window).softmax(-1).nan_to_num(0)
-    delta = (out.double() * dout).sum(-1).T - dlse
+    delta = (out.double() * rounded_dout).sum(-1).T - dlse
     dweights = torch.einsum("qhd,khd->hqk", rounded_dout, _for_heads(v, q))
     dscores = through_mx(weights * (dweights - delta[..., None]), (1, 32, 32))
     dscores = dscores * _factor(scale, q)

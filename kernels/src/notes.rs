@@ -13,11 +13,11 @@ use crate::scales::PACKED_BYTES;
 const HEADER: usize = 2;
 
 /// The names of the launch arguments that describe notes, each behind a prefix.
-pub(crate) type Names = [&'static str; 7];
+pub(crate) type Names = [&'static str; 8];
 
 macro_rules! names {
     ($prefix:literal) => {
-        names!($prefix: "records", "sequence_stride", "head_stride", "mark", "centre", "signs", "head_dim")
+        names!($prefix: "records", "sequence_stride", "head_stride", "mark", "centre", "signs", "head_dim", "bounds")
     };
     ($prefix:literal: $($name:literal),*) => { [$(concat!($prefix, $name)),*] };
 }
@@ -92,11 +92,17 @@ pub(crate) struct Notes<'a> {
     scales: Tensor<'a>,
     pub side: Side,
     batch: usize,
+    offsets: Option<Tensor<'a>>,
 }
 
 impl<'a> Notes<'a> {
     pub fn of(scales: Tensor<'a>, side: Side, batch: usize) -> Self {
-        Self { kind: Kind::of(&scales, side, batch), scales, side, batch }
+        Self { kind: Kind::of(&scales, side, batch), scales, side, batch, offsets: None }
+    }
+
+    /// Ties each record to the place of its jagged sequence, whether it is written or checked.
+    pub fn over(self, offsets: Option<Tensor<'a>>) -> Self {
+        Self { offsets, ..self }
     }
 
     /// The same as if there were none.
@@ -110,8 +116,8 @@ impl<'a> Notes<'a> {
         has_rows && (self.kind.is_centred() || self.kind.is_rotated())
     }
 
-    pub fn arguments(self, names: Names) -> Result<[(&'static str, Arg<'a>); 7]> {
-        let Self { kind, scales, side, batch } =
+    pub fn arguments(self, names: Names) -> Result<[(&'static str, Arg<'a>); 8]> {
+        let Self { kind, scales, side, batch, offsets } =
             if self.has_vectors() { self } else { self.ignored() };
         let unit = if scales.dtype() == Dtype::E8m0 { PACKED_BYTES / size_of::<f32>() } else { 1 };
         let [outer, heads, extent] = kind.shape(side, batch);
@@ -140,6 +146,7 @@ impl<'a> Notes<'a> {
             count(centre),
             count(signs),
             count(side.head_dim),
+            offsets.into(),
         ]
         .into_iter();
         Ok(names.map(|name| (name, values.next().expect("there is one for each name"))))

@@ -370,7 +370,8 @@ impl<'a> Quantiser<'a> {
         ];
         let keys = keys.unwrap_or(notes.ignored()).arguments(notes::KEYS)?;
         let [sequences @ .., _] = side.block_arguments(batch, self.offsets);
-        let args = [&own[..], &sequences, &notes.arguments(notes::OWN)?, &keys].concat();
+        let args = [&own[..], &sequences, &notes.over(self.offsets).arguments(notes::OWN)?, &keys]
+            .concat();
         let kernel = self.kernel(device, (Scaling::Fp8, Role::Annotate), notes)?;
         // SAFETY: both tensors' notes have a record for each head of each sequence, and the kernel
         // clamps the offsets to the rows.
@@ -391,7 +392,8 @@ impl<'a> Quantiser<'a> {
         let data = heads_first(data)?.bitcast::<u8>()?;
         let tensors = [("x", heads_first(self.x)?.into()), ("data", data.into())];
         let blocks = side.block_arguments(batch, self.offsets);
-        let args = [&tensors[..], &blocks, &notes.arguments(notes::OWN)?, own].concat();
+        let args =
+            [&tensors[..], &blocks, &notes.over(self.offsets).arguments(notes::OWN)?, own].concat();
         let ctas = checks::multiprocessors(device, self.sm_margin)?
             .min(side.blocks(batch).iter().product::<usize>() as u32);
         // SAFETY: the scales have an element or a tile for each block, and the kernel clamps the

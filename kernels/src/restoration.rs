@@ -39,6 +39,13 @@ impl<'a> Attention<'a> {
 
 /// Refuses notes on `q`, `k` and `v` under which their products would not be those of the tensors.
 pub(crate) fn check_notes([q, k, v]: [Kind; 3], shared_q: bool) -> Result<()> {
+    // The kinds are read from the scales' shapes, which a slice of the data can mislead.
+    let refuse = |name, reason: &str| {
+        refuse(
+            name,
+            format!("{reason}. If you have cut rows off quantised data, quantise it again"),
+        )
+    };
     let advice = "quantise `q` with `for_keys` in Rust, or pass it in bfloat16 in Python";
     if q.is_centred() {
         Err(refuse("q_scales", "`q` is centred, which only keys and FP8 values may be"))
@@ -47,9 +54,9 @@ pub(crate) fn check_notes([q, k, v]: [Kind; 3], shared_q: bool) -> Result<()> {
     } else if q.is_rotated() && !k.is_rotated() {
         Err(refuse("k_scales", "`q` is rotated, and `k` is not"))
     } else if k.is_rotated() && !q.is_rotated() {
-        Err(refuse("q_scales", format!("`k` is rotated, and `q` is not; {advice}")))
+        Err(refuse("q_scales", &format!("`k` is rotated, and `q` is not; {advice}")))
     } else if k == Kind::CentredAndRotated && q != Kind::RotatedForKeys {
-        Err(refuse("q_scales", format!("centred keys have a rotation of their own; {advice}")))
+        Err(refuse("q_scales", &format!("centred keys have a rotation of their own; {advice}")))
     } else if k.is_centred() && shared_q {
         Err(refuse("k_scales", "a shared query has no kernel for centred keys"))
     } else {
@@ -178,7 +185,7 @@ impl<'a> Restoration<'a> {
 
 fn explain(Complaint { kind, .. }: Complaint) -> String {
     let fault = match kind {
-        0 => "their shape has room for the quantiser's notes, but none are there",
+        0 => "they are not what the quantiser wrote for this shape and these offsets",
         _ => "`q` is rotated with another seed than `k`",
     };
     format!("{fault}, so the rows concerned are NaN")

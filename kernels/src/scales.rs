@@ -206,10 +206,15 @@ impl<'a> Scales<'a> {
         check_notes(self.notes(problem).map(|notes| notes.kind), problem.options().shared_q)
     }
 
-    pub fn notes(&self, problem: &Problem) -> [Notes<'a>; 3] {
-        std::array::from_fn(|input| match self {
-            Self::Fp8(all) => Notes::of(all[input], sides(problem)[input], problem.batch),
-            Self::Mx(all) => all[input].notes(sides(problem)[input], problem.batch),
+    pub fn notes(&self, problem: &Problem<'a>) -> [Notes<'a>; 3] {
+        let options = problem.options();
+        let offsets = [options.q_offsets, options.k_offsets, options.k_offsets];
+        std::array::from_fn(|input| {
+            let notes = match self {
+                Self::Fp8(all) => Notes::of(all[input], sides(problem)[input], problem.batch),
+                Self::Mx(all) => all[input].notes(sides(problem)[input], problem.batch),
+            };
+            notes.over(offsets[input].filter(|_| notes.side.batch.is_none()))
         })
     }
 

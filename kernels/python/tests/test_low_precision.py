@@ -456,6 +456,16 @@ def test_data_that_cannot_be_used_rightly_is_refused():
             attend(**arguments)
 
 
+def test_keys_that_were_quantised_under_other_offsets(kernel):
+    attend, device = kernel
+    q, k, v = (x[0] for x in normal(device, 300, 300, 300))
+    written, used = (torch.tensor([0, at, 300], device=device).int() for at in (200, 100))
+    keys = quantised(attend, k=(k, written))
+    assert attend(q, v=v, **keys, cu_seqlens_q=used, cu_seqlens_k=used).isnan().all()
+    with pytest.raises(ValueError, match=r"`k_descale` of an earlier call.*these offsets"):
+        tlx_kernels.synchronize()
+
+
 def test_scales_that_are_not_what_they_seem_give_nan(device):
     """Negative ones, and those of a longer tensor whose shape passes for that of notes."""
     [x] = normal(device, 8, head_dim=64)

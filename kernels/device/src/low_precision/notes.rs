@@ -17,6 +17,11 @@ const ALIKE: f32 = 3.0;
 /// The most words that come before a record's vectors.
 const HEADER: usize = 4;
 
+/// A mark and the hash above it make a whole number that an `f32` holds exactly.
+const MARK_BITS: u32 = 10;
+const HASH_BITS: u32 = 14;
+const HASH_FACTOR: u32 = 0x9e37_79b1;
+
 /// Where the records lie, and how each is laid out.
 #[derive(Clone, Copy, Parameter, State)]
 pub(super) struct Notes {
@@ -30,6 +35,8 @@ pub(super) struct Notes {
     centre: I32,
     signs: I32,
     head_dim: I32,
+    /// The offsets of a jagged tensor, or null.
+    bounds: Ptr<i32>,
 }
 
 /// The notes on one head of one sequence. Padding has none.
@@ -38,6 +45,8 @@ pub(super) struct Record {
     notes: Notes,
     words: Ptr<f32>,
     exists: Bool,
+    /// The notes' mark, less a hash of where a jagged sequence starts and ends.
+    mark: F32,
 }
 
 #[tlx::device]
@@ -45,7 +54,11 @@ impl Notes {
     pub fn of(self, sequence: I32, batch: I32, head: I32) -> Record {
         let words = self.records + (sequence * self.sequence_stride + head * self.head_stride);
         let exists = !self.records.is_null() & (sequence >= 0) & (sequence < batch);
-        Record { notes: self, words, exists }
+        let [start, end] = [sequence, sequence + 1].map(|at| {
+            (self.bounds + at).load_masked(exists & !self.bounds.is_null(), 0).to::<u32>()
+        });
+        let hash = ((start * HASH_FACTOR + end) * HASH_FACTOR) >> (32 - HASH_BITS);
+        Record { notes: self, words, exists, mark: self.mark - (hash << MARK_BITS).to::<f32>() }
     }
 
     pub fn has_signs(self) -> Bool {
@@ -55,9 +68,9 @@ impl Notes {
 
 #[tlx::device]
 impl Record {
-    /// Whether the quantiser wrote it, or there is none.
+    /// Whether the quantiser wrote it for these rows, or there is none.
     pub fn is_genuine(self) -> Bool {
-        self.words.load_masked(self.exists, self.notes.mark) == self.notes.mark
+        self.words.load_masked(self.exists, self.mark) == self.mark
     }
 
     /// The centre's largest magnitude.
@@ -89,7 +102,7 @@ impl Record {
 
     fn write(self, centre: Tile<f32>, is_rotated: Bool, signs: Tile<f32>) {
         let (notes, at) = (self.notes, arange(HEADER));
-        let header = select(at.eq(1), centre.abs().reduce_max(1).item(), notes.mark);
+        let header = select(at.eq(1), centre.abs().reduce_max(1).item(), self.mark);
         let header = select(at.eq(2), select(is_rotated, val(1.0), 0.0), header);
         let length = select(notes.centre > 0, notes.centre, notes.signs);
         (self.words + at).store_masked(header, at < length);

@@ -59,9 +59,9 @@ def pack_rust_tests(bundle: Path) -> None:
     (bundle / "rust" / "tests.txt").write_text("".join(sorted(lines)))
 
 
-def compress(folder: Path, preset: int) -> None:
+def compress(folder: Path) -> None:
     # Several programs embed the same kernels, so the dictionary must reach from one to the next.
-    xz = os.environ | {"XZ_OPT": f"--lzma2=preset={preset},dict=256MiB"}
+    xz = os.environ | {"XZ_OPT": "--lzma2=preset=6,dict=256MiB"}
     command = ["tar", "cJf", f"{folder.name}.tar.xz", "--remove-files", folder.name]
     subprocess.run(command, cwd=folder.parent, env=xz, check=True)
 
@@ -72,7 +72,7 @@ def pack_random_programs(bundle: Path) -> None:
     for arch, count in RANDOM_PROGRAMS.items():
         subprocess.run([built["executable"], "pack", arch, str(count), folder / arch], check=True)
     copy_stripped(built["executable"], folder / "tlx-random")
-    compress(folder, preset=6)
+    compress(folder)
 
 
 def pack_product(bundle: Path) -> None:
@@ -80,13 +80,14 @@ def pack_product(bundle: Path) -> None:
     pack_rust_tests(bundle)
     [demo] = build("build", "--release", "-p", "tlx-examples", "--bin", "demo", debug_kernels=False)
     copy_stripped(demo["executable"], bundle / "rust/demo")
-    compress(bundle / "rust", preset=2)
+    compress(bundle / "rust")
     [wheel] = ROOT.glob("target/wheels/tlx_kernels-*.whl")
     shutil.copy(wheel, bundle)
     python, caches = ROOT / "kernels/python", shutil.ignore_patterns("__pycache__")
     shutil.copytree(python / "tests", bundle / "python/tests", ignore=caches)
     not_bundles = shutil.ignore_patterns("*.cubin", "*.ir", "*.ll", "*.ptx")
     shutil.copytree(ROOT / "target/how-to/kernels", bundle / "how-to", ignore=not_bundles)
+    compress(bundle / "how-to")
     shutil.copy(python / "pyproject.toml", bundle / "python")
 
 

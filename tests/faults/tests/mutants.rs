@@ -140,9 +140,9 @@ fn trials(kind: &str, sound: &Bundle) -> Vec<Trial> {
         return Vec::from([(false, 0), (true, 1), (true, 2)].map(|run| trial_of_block(sound, run)));
     }
     let trial = |(recipe, seed)| trial(sound, kind.ends_with("forward"), recipe, seed);
-    let mut trials = Vec::from_iter(RECIPES.iter().zip(0..).map(trial));
-    trials.extend(kind.ends_with("backward").then(|| trial_of_turns(sound)));
-    trials
+    // It goes first, as the others can see a broken turn only by the bits of `dq`.
+    let of_turns = kind.ends_with("backward").then(|| trial_of_turns(sound));
+    of_turns.into_iter().chain(RECIPES.iter().zip(0..).map(trial)).collect()
 }
 
 /// The Python tests check the sound kernel's results. A mutant must give its bits.

@@ -84,7 +84,9 @@ def pack_product(bundle: Path) -> None:
     [wheel] = ROOT.glob("target/wheels/tlx_kernels-*.whl")
     shutil.copy(wheel, bundle)
     python, caches = ROOT / "kernels/python", shutil.ignore_patterns("__pycache__")
-    shutil.copytree(python / "tests", bundle / "python/tests", ignore=caches)
+    # The tests import the race from `bench`.
+    for folder in "tests", "bench":
+        shutil.copytree(python / folder, bundle / "python" / folder, ignore=caches)
     not_bundles = shutil.ignore_patterns("*.cubin", "*.ir", "*.ll", "*.ptx")
     shutil.copytree(ROOT / "target/how-to/kernels", bundle / "how-to", ignore=not_bundles)
     compress(bundle / "how-to")

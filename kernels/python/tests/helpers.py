@@ -30,3 +30,7 @@ def with_gradients(function: Callable[..., Tensor], *inputs: Tensor) -> list[Ten
 
 def assert_equal(found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
     torch.testing.assert_close(list(found), list(expected), rtol=0, atol=0)
+
+
+def relative_error(found, exact):
+    return ((found - exact).norm() / exact.norm()).item()

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import assert_equal, check, randn, with_gradients
+from helpers import assert_equal, check, randn, relative_error, with_gradients
 from torch.nn.attention.flex_attention import create_block_mask
 
 import tlx_kernels as tlx
@@ -17,10 +17,6 @@ MASK = torch.tensor([[[[1, 0, 1], [0, 1, 1]]]], dtype=torch.bool)
 
 def three(device, head_dim=128):
     return [randn(1, rows, 1, head_dim, device=device) for rows in (140, 300, 300)]
-
-
-def relative_error(found, exact):
-    return ((found - exact).norm() / exact.norm()).item()
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])

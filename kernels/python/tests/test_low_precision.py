@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 import torch
 from conftest import needs_gpu
-from helpers import int32
+from helpers import int32, relative_error
 from torch import Tensor
 
 import tlx_kernels
@@ -76,7 +76,7 @@ def assert_within(shares: checks.Shares) -> None:
 def error(found, q, k, v, **mask):
     """As a share of the right output."""
     exact = _reference.dense(q.double(), k.double(), v.double(), **mask)[0]
-    return ((found - exact).norm() / exact.norm()).item()
+    return relative_error(found, exact)
 
 
 def normal(device, *lengths, head_dim=128):
@@ -335,9 +335,7 @@ def test_what_all_values_share_cancels_in_the_gradients(blackwell, kind):
     )
     found = torch.autograd.grad(mxfp8_attention(*leaves, causal=True), leaves, dout)
     exact = torch.autograd.grad(_reference.dense(*wide, causal=True)[0], wide, dout.double())
-    errors = [
-        ((ours - it).norm() / it.norm()).item() for ours, it in zip(found, exact, strict=True)
-    ]
+    errors = [relative_error(*pair) for pair in zip(found, exact, strict=True)]
     assert max(errors) < 0.1, errors
 
 

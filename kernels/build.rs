@@ -30,7 +30,12 @@ fn features(key: &KernelKey) -> Vec<String> {
     ];
     let flags = flags.into_iter().filter(|&(_, is_needed)| is_needed).map(|(name, _)| name.into());
     let halves = key.dtype.filter(|dtype| dtype.bytes() == 2).map(|dtype| dtype.to_string());
-    flags.chain(halves).chain(key.head_dim.map(|head_dim| format!("d{head_dim}"))).collect()
+    flags.chain(halves).chain(key.dims().map(dims_feature)).collect()
+}
+
+/// One feature stands for all dims above the power of two before it.
+fn dims_feature([head_dim, value_dim]: [usize; 2]) -> String {
+    format!("d{}", head_dim.max(value_dim).next_power_of_two().max(64))
 }
 
 fn has(feature: &str) -> bool {

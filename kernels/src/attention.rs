@@ -10,9 +10,10 @@ use crate::{Blocks, Plan, Scheduler, Variant};
 /// Attention, `softmax(scale · q kᵀ) v`, forward and backward.
 ///
 /// Dense tensors have the shape `[batch, length, heads, head_dim]`. Queries or keys with offsets are
-/// jagged: `[tokens, heads, head_dim]`. The head dim is a multiple of 8 up to 256, and the strides
+/// jagged: `[tokens, heads, head_dim]`. The head dim is a multiple of 8 up to 512, and the strides
 /// are any multiples of 16 bytes, if the last axis is contiguous. `k` and `v` may have fewer heads
-/// than `q`; each then serves a group of neighbours.
+/// than `q`; each then serves a group of neighbours. `v` may have a head dim of its own, which the
+/// output then has too.
 ///
 /// # Faults that only the device sees
 ///
@@ -77,6 +78,7 @@ pub(crate) struct Options<'a> {
     pub scheduler: Option<Scheduler>,
     pub plan: Option<&'a Plan>,
     pub backward_ctas: Option<u32>,
+    pub splits: Option<u32>,
     pub scratch: Option<Tensor<'a>>,
     pub forward_kernel: Option<&'a Kernel>,
     pub backward_kernel: Option<&'a Kernel>,
@@ -227,6 +229,14 @@ impl<'a> Attention<'a> {
     /// dropout, blocks or MXFP8.
     pub fn backward_ctas(mut self, ctas: u32) -> Self {
         self.options.backward_ctas = Some(ctas);
+        self
+    }
+
+    /// Shares the steps of each tile among this many CTAs, where the kernel can, and joins their
+    /// results in a fixed order. By default a pass splits its tiles only if they are too few to fill the
+    /// card. So the last bits of a result may depend on the batch and the card; with 1 they do not.
+    pub fn splits(mut self, splits: u32) -> Self {
+        self.options.splits = Some(splits);
         self
     }
 

@@ -114,7 +114,7 @@ fn check(
     let dlse = dlse.as_ref().map(|dlse| ("dlse", dlse));
     let [dq, dk, dv] = [("dq", dq), ("dk", dk), ("dv", dv)];
     let (rows, q, k) = (problem.out, problem.q, problem.k);
-    for (side, tensor) in [(rows, out), (rows, dout), (q, dq), (k, dk), (k, dv)] {
+    for (side, tensor) in [(rows, out), (rows, dout), (q, dq), (k, dk), (problem.v, dv)] {
         side.expect(tensor, problem.dtype)?;
     }
     [lse].into_iter().chain(dlse).try_for_each(|tensor| rows.expect_statistic(tensor))?;

@@ -17,6 +17,7 @@ pub(crate) struct Build<'a> {
     pub role: Role,
     /// The widest head that it takes.
     pub head_dim: usize,
+    pub value_dim: usize,
     /// Each is 1 if it exports none.
     pub tile_rows: usize,
     pub block_rows: usize,
@@ -24,11 +25,22 @@ pub(crate) struct Build<'a> {
 }
 
 impl<'a> Build<'a> {
-    pub fn new(kernel: &'a Kernel, bundle: &'a Bundle, role: Role, head_dim: usize) -> Self {
+    pub fn new(kernel: &'a Kernel, bundle: &'a Bundle, role: Role, dims: [usize; 2]) -> Self {
+        let [head_dim, value_dim] = dims;
         let [tile_rows, block_rows] =
             ["tile_rows", "block_rows"].map(|name| contract::size(bundle, name).unwrap_or(1));
         let cluster = bundle.launch.cluster[0].max(1);
-        Self { kernel, bundle, origin: None, role, head_dim, tile_rows, block_rows, cluster }
+        Self {
+            kernel,
+            bundle,
+            origin: None,
+            role,
+            head_dim,
+            value_dim,
+            tile_rows,
+            block_rows,
+            cluster,
+        }
     }
 
     /// `None` if a device of `arch` cannot run `kernel`.
@@ -42,7 +54,7 @@ impl<'a> Build<'a> {
             kernel,
             kernel.bundle(arch).ok()?,
             key.role,
-            key.head_dim.unwrap_or(usize::MAX),
+            key.dims().unwrap_or([usize::MAX; 2]),
         );
         Some(Self { origin: Some((library, key)), ..build })
     }

@@ -28,14 +28,17 @@ pub(crate) fn substitute<'a>(
     else {
         return Err(refused("must take tensor maps, and export `head_dim` and `tile_rows`".into()));
     };
-    if dtype != wanted.dtype || head_dim < wanted.head_dim {
+    let value_dim = size(bundle, "value_dim").unwrap_or(head_dim);
+    if dtype != wanted.dtype || head_dim < wanted.head_dim || value_dim < wanted.value_dim {
         return Err(refused(format!(
-            "takes {dtype} with a head dim up to {head_dim}, but `q` is {} with a head dim of {}",
-            wanted.dtype, wanted.head_dim
+            "takes {dtype} with a head dim up to {head_dim}, but `q` is {} with {}",
+            wanted.dtype,
+            wanted.dims()
         )));
     }
     let finishes_dq = bundle.params.iter().any(|param| param.name == "parked");
-    Ok(Build::new(kernel, bundle, if finishes_dq { Role::BackwardShort } else { role }, head_dim))
+    let role = if finishes_dq { Role::BackwardShort } else { role };
+    Ok(Build::new(kernel, bundle, role, [head_dim, value_dim]))
 }
 
 /// Refuses a kernel, given as the argument `name`, that a later release has built for its own host.

@@ -20,8 +20,9 @@ const LISTS: usize = 2;
 impl Attention<'_> {
     /// Enqueues the forward pass on `device`, without waiting for it.
     ///
-    /// `out` is shaped like `q`, with a batch axis in front if that is shared. `lse` is contiguous
-    /// `f32` of shape `[batch, heads, q_len]`, or `[heads, tokens]` for jagged queries, and gets the
+    /// `out` is shaped like `q` with the head dim of `v`, and with a batch axis in front if `q` is
+    /// shared. `lse` is contiguous `f32`
+    /// of shape `[batch, heads, q_len]`, or `[heads, tokens]` for jagged queries, and gets the
     /// natural log of each row's sum of exponentials. A row that sees no key gets zeros and `-inf`.
     /// Neither output may overlap another argument.
     pub fn forward<T, L>(&self, device: &Device, out: Tensor<T>, lse: Tensor<L>) -> Result<()> {

@@ -38,11 +38,13 @@ pub(crate) struct Wanted<'a> {
     pub scaling: Scaling,
     pub dtype: Dtype,
     pub head_dim: usize,
+    pub value_dim: usize,
 }
 
 impl Library {
     pub fn new(mut kernels: Vec<(KernelKey, Held)>) -> Self {
-        kernels.sort_by_key(|(key, _)| key.head_dim.unwrap_or(usize::MAX));
+        kernels
+            .sort_by_key(|(key, _)| key.dims().map_or(usize::MAX, |[keys, values]| keys + values));
         let mut by_role = Vec::new();
         while let Some(role) = kernels.first().map(|(key, _)| key.role) {
             by_role.push((role, kernels.extract_if(.., |(key, _)| key.role == role).collect()));
@@ -81,13 +83,15 @@ impl Held {
 impl Wanted<'_> {
     /// A kernel of plain, dense attention on 16-bit floats.
     pub fn plain(arch: Arch, dtype: Dtype, head_dim: usize) -> Self {
-        Self { arch, variant: None, is_sparse: false, scaling: Scaling::None, dtype, head_dim }
+        let (variant, scaling) = (None, Scaling::None);
+        Self { arch, variant, is_sparse: false, scaling, dtype, head_dim, value_dim: head_dim }
     }
 
     fn is_served_by(self, key: &KernelKey) -> bool {
         (key.companion, key.is_sparse, key.scaling) == (None, self.is_sparse, self.scaling)
             && key.dtype.is_none_or(|dtype| dtype == self.dtype)
-            && key.head_dim.is_none_or(|head_dim| head_dim >= self.head_dim)
+            && (key.dims())
+                .is_none_or(|[keys, values]| keys >= self.head_dim && values >= self.value_dim)
             && key.variant.as_deref() == self.variant
     }
 
@@ -103,7 +107,7 @@ impl Wanted<'_> {
 
     /// Refuses the argument `name`, as no kernel serves.
     pub fn lack(self, name: &str, role: Role) -> Error {
-        let Self { arch, dtype, head_dim, .. } = self;
+        let Self { arch, dtype, .. } = self;
         let kind = self.is_sparse.then_some("sparse").into_iter().chain(self.scaling.name());
         let kind = Vec::from_iter(kind.chain([role.name()])).join(" ");
         let (owner, advice) = match self.variant.filter(|_| name == "variant") {
@@ -112,7 +116,15 @@ impl Wanted<'_> {
             None => ("this build".into(), "; enable more features of `tlx-kernels`"),
         };
         let lack = format!("{owner} has no {kind} kernel on {arch}");
-        refuse(name, format!("{lack} for {dtype} with a head dim of {head_dim}{advice}"))
+        refuse(name, format!("{lack} for {dtype} with {}{advice}", self.dims()))
+    }
+
+    /// Its head dims, for a message.
+    pub fn dims(self) -> String {
+        match self.value_dim == self.head_dim {
+            true => format!("a head dim of {}", self.head_dim),
+            false => format!("a head dim of {} and values of {}", self.head_dim, self.value_dim),
+        }
     }
 
     /// Names the function that builds a variant's kernel for `role`, unless that is the usual one.

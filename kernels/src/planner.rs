@@ -43,7 +43,7 @@ impl<'a> Problem<'a> {
     /// One of the kernels that pass over the queries' rows, before or after a backward pipeline. A
     /// variant brings its own, so that it needs no feature of this crate.
     pub fn row_kernel(&self, device: &Device, role: Role) -> Result<Build<'a>> {
-        let wanted = Wanted::plain(device.arch(), self.dtype, self.q.head_dim);
+        let wanted = Wanted::plain(device.arch(), self.dtype, self.q.head_dim.max(self.v.head_dim));
         let own = self.options().scores.variant.and_then(|(variant, _)| variant.find(role, wanted));
         own.map_or_else(|| wanted.shipped(role), Ok)
     }
@@ -73,7 +73,7 @@ impl<'a> Problem<'a> {
             return Err(refuse("q", format!("MXFP8 needs a Blackwell card; on Hopper, {advice}")));
         }
         let plain = Wanted::plain(device.arch(), self.inputs.q.dtype(), self.q.head_dim);
-        Ok(Wanted { scaling, is_sparse: self.is_sparse()?, ..plain })
+        Ok(Wanted { scaling, is_sparse: self.is_sparse()?, value_dim: self.v.head_dim, ..plain })
     }
 
     fn find_pass(&self, role: Role, wanted: Wanted) -> Option<Build<'a>> {

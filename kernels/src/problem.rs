@@ -14,6 +14,8 @@ const MAX_ROWS: usize = 1 << 29;
 pub(crate) const MAX_COUNT: usize = (1 << 31) - (1 << 16);
 pub(crate) const NO_BOUND: i32 = 1 << 30;
 
+const MAX_HEAD_DIM: usize = 512;
+
 /// The extents of the tensors on one side: the queries', or the keys'.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Side {
@@ -85,7 +87,8 @@ pub(crate) struct Problem<'a> {
     pub batch: usize,
     pub q: Side,
     pub k: Side,
-    /// It differs from `q` if that is shared.
+    pub v: Side,
+    /// It has the head dim of `v`, and a batch even if `q` is shared.
     pub out: Side,
     /// The caller's scale is `sign` times `scale`, which is positive.
     pub sign: Sign,
@@ -110,31 +113,35 @@ impl<'a> Problem<'a> {
         let q_axis = if *shared_q { Some("length") } else { q_offsets.map(|_| "tokens") };
         let q = Side::of("q", &inputs.q, q_axis)?;
         let k = Side::of("k", &inputs.k, k_offsets.map(|_| "tokens"))?;
-        if !q.head_dim.is_multiple_of(8) || !(8..=256).contains(&q.head_dim) {
-            let reason = format!("its head dim is {}, not a multiple of 8 up to 256", q.head_dim);
-            return Err(refuse("q", reason));
-        }
+        // Scaled values have the keys' head dim.
+        let value_dim = inputs.v.shape().last().filter(|_| scales.is_none()).unwrap_or(&q.head_dim);
+        check_head_dim("q", q.head_dim)?;
+        check_head_dim("v", *value_dim)?;
         let batch = sequences(&inputs.options, q, k)?;
         let k = Side { batch: k.batch.map(|_| batch), head_dim: q.head_dim, ..k };
         q.expect(("q", &inputs.q), dtype)?;
         k.expect(("k", &inputs.k), dtype)?;
-        k.expect(("v", &inputs.v), dtype)?;
+        let v = Side { head_dim: *value_dim, ..k };
+        v.expect(("v", &inputs.v), dtype)?;
         if !q.heads.is_multiple_of(k.heads) || q.heads < k.heads {
             return Err(refuse(
                 "k",
                 format!("its {} heads do not divide q's {}", k.heads, q.heads),
             ));
         }
-        let out = if *shared_q { Side { batch: Some(batch), ..q } } else { q };
+        let out = Side { batch: shared_q.then_some(batch).or(q.batch), head_dim: v.head_dim, ..q };
         let rows = out.all_rows().max(q.all_rows());
         if rows >= MAX_COUNT {
             return Err(refuse("q", format!("its {rows} rows exceed {}; split it", MAX_COUNT - 1)));
         }
         let default_scale = || (q.head_dim as f64).sqrt().recip() as f32;
         let (sign, scale) = Sign::split(inputs.options.scale.unwrap_or_else(default_scale))?;
+        if inputs.options.splits == Some(0) {
+            return Err(refuse("splits", "expected at least 1"));
+        }
         inputs.options.scores.check(batch, q.heads, scale)?;
         let (dtype, window) = (scales.map_or(dtype, |_| Dtype::Bf16), window(&inputs.options));
-        let problem = Self { inputs, dtype, batch, q, k, out, sign, scale, window };
+        let problem = Self { inputs, dtype, batch, q, k, v, out, sign, scale, window };
         scales.map_or(Ok(()), |scales| scales.check(&problem))?;
         Ok(problem)
     }
@@ -188,6 +195,15 @@ impl<'a> Problem<'a> {
             ("top_left", (options.alignment == Alignment::TopLeft).into()),
         ]
     }
+}
+
+fn check_head_dim(name: &str, head_dim: usize) -> Result<()> {
+    if !head_dim.is_multiple_of(8) || !(8..=MAX_HEAD_DIM).contains(&head_dim) {
+        let reason =
+            format!("its head dim is {head_dim}, not a multiple of 8 up to {MAX_HEAD_DIM}");
+        return Err(refuse(name, reason));
+    }
+    Ok(())
 }
 
 /// The size of the batch, once the offsets and used lengths are known to fit it.

@@ -20,6 +20,9 @@ pub struct KernelKey {
     pub dtype: Option<Dtype>,
     /// The widest head that it takes, or `None` if it takes any.
     pub head_dim: Option<usize>,
+    /// The widest values that it takes, if that is not `head_dim`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub value_dim: Option<usize>,
 }
 
 /// What a kernel does.
@@ -90,8 +93,21 @@ pub enum Scaling {
 impl KernelKey {
     /// A kernel of plain attention that takes any type and head dim.
     pub fn new(role: Role) -> Self {
-        let (companion, variant, dtype, head_dim) = (None, None, None, None);
-        Self { role, companion, variant, is_sparse: false, scaling: Scaling::None, dtype, head_dim }
+        Self {
+            role,
+            companion: None,
+            variant: None,
+            is_sparse: false,
+            scaling: Scaling::None,
+            dtype: None,
+            head_dim: None,
+            value_dim: None,
+        }
+    }
+
+    /// The widest keys and the widest values that it takes, or `None` if it takes any.
+    pub fn dims(&self) -> Option<[usize; 2]> {
+        self.head_dim.map(|head_dim| [head_dim, self.value_dim.unwrap_or(head_dim)])
     }
 
     /// The key that `bundle` was built from, if it has one that this release knows.
@@ -208,6 +224,7 @@ impl fmt::Display for KernelKey {
         words.push(self.role.name().into());
         words.extend(self.dtype.map(|dtype| dtype.to_string()));
         words.extend(self.head_dim.map(|head_dim| format!("d{head_dim}")));
+        words.extend(self.value_dim.map(|value_dim| format!("v{value_dim}")));
         words.extend(self.companion.map(|companion| companion.name().into()));
         f.write_str(&words.join("_"))
     }

@@ -18,6 +18,7 @@ pub struct Run<'a> {
     pub planned: bool,
     pub sm_margin: u32,
     pub backward_ctas: Option<u32>,
+    pub splits: Option<u32>,
     /// Leaves the scratch to the library.
     pub allocates: bool,
     pub forward_kernel: Option<Trusted<'a>>,
@@ -122,9 +123,10 @@ impl Run<'_> {
     fn passes<T: Half>(self, device: &Device, problem: &Problem) -> Result<Results> {
         let Problem { layout, window: (left, right), .. } = problem;
         let (queries, keys, outputs) = (problem.q_shape(), problem.k_shape(), problem.out_shape());
+        let values = problem.v_shape();
         let tensor = |shape, turn, values| self.tensor::<T>(device, shape, turn, values);
         let (q, out) = (tensor(&queries, 1, &problem.q), tensor(&outputs, 5, &[]));
-        let (k, v) = (tensor(&keys, 2, &problem.k), tensor(&keys, 3, &problem.v));
+        let (k, v) = (tensor(&keys, 2, &problem.k), tensor(&values, 3, &problem.v));
         let lse = Fenced::<f32>::packed(device, &problem.lse_shape(), &[]);
         let [q_offsets, k_offsets, k_used] = [&layout.q_offsets, &layout.k_offsets, &layout.k_used]
             .map(|numbers| {
@@ -149,6 +151,7 @@ impl Run<'_> {
         attention = self.longest_keys.into_iter().fold(attention, Attention::longest_keys);
         attention = self.scheduler.into_iter().fold(attention, Attention::scheduler);
         attention = self.backward_ctas.into_iter().fold(attention, Attention::backward_ctas);
+        attention = self.splits.into_iter().fold(attention, Attention::splits);
         attention = self.blocks.into_iter().fold(attention, Attention::blocks);
         attention = self.variant.iter().fold(attention, |it, variant| it.variant(variant, &given));
         if let Some(Trusted(kernel)) = self.forward_kernel {
@@ -173,7 +176,7 @@ impl Run<'_> {
         let Some(dout) = &problem.dout else { return Ok(results) };
 
         let (dout, dq) = (tensor(&outputs, 6, dout), tensor(&queries, 8, &[]));
-        let (dk, dv) = (tensor(&keys, 7, &[]), tensor(&keys, 4, &[]));
+        let (dk, dv) = (tensor(&keys, 7, &[]), tensor(&values, 4, &[]));
         let lse_like =
             |values: &Vec<f64>| Fenced::<f32>::packed(device, &problem.lse_shape(), values);
         let dlse = problem.dlse.as_ref().map(lse_like);

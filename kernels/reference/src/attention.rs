@@ -33,22 +33,22 @@ impl<'a> Solver<'a> {
         self.precision.map_or(number, |precision| precision.round(number))
     }
 
-    /// A row of `tensor`. Those of a shared query repeat for each sequence.
-    fn row(self, tensor: &[f64], row: usize) -> &[f64] {
-        let width = self.problem.sizes.head_dim;
-        let start = row * width;
-        &tensor[if start < tensor.len() { start } else { start % tensor.len() }..][..width]
+    /// The product of two rows of values, outputs or their gradients.
+    fn value_dot(self, (a, of_a): (&[f64], usize), (b, of_b): (&[f64], usize)) -> f64 {
+        let width = self.problem.value_sizes().head_dim;
+        dot(row_of(a, of_a, width), row_of(b, of_b, width))
     }
 
     fn score(self, query: usize, key: usize) -> f64 {
-        let Attention { q, k, scale, .. } = self.problem;
-        self.round(scale * dot(self.row(q, query), self.row(k, key)))
+        let Attention { q, k, scale, sizes, .. } = self.problem;
+        self.round(scale * dot(row_of(q, query, sizes.head_dim), row_of(k, key, sizes.head_dim)))
     }
 
     /// Writes a rounded, weighted sum of the rows of `tensor`.
     fn combine(self, to: &mut [f64], tensor: &[f64], terms: impl Iterator<Item = (usize, f64)>) {
         for (row, weight) in terms {
-            to.iter_mut().zip(self.row(tensor, row)).for_each(|(sum, x)| *sum += weight * x);
+            let terms = row_of(tensor, row, to.len());
+            to.iter_mut().zip(terms).for_each(|(sum, x)| *sum += weight * x);
         }
         to.iter_mut().for_each(|sum| *sum = self.round(*sum));
     }
@@ -90,7 +90,7 @@ impl<'a> Solver<'a> {
         let problem = self.problem;
         Vec::from_iter((0..lse.len()).map(|row| {
             let dlse = problem.dlse.as_ref().map_or(0.0, |dlse| dlse[problem.lse_index(row)]);
-            dot(self.row(out, row), self.row(dout, row)) - dlse
+            self.value_dot((out, row), (dout, row)) - dlse
         }))
     }
 
@@ -99,8 +99,7 @@ impl<'a> Solver<'a> {
     fn pair(self, query: usize, key: usize, (lse, delta): (f64, f64), dout: &[f64]) -> [f64; 3] {
         let (score, dropout) = (self.score(query, key), self.dropout(query, key));
         let weight = self.weight(self.changed(query, key, score), lse);
-        let dweight =
-            dropout * self.round(dot(self.row(dout, query), self.row(&self.problem.v, key)));
+        let dweight = dropout * self.round(self.value_dot((dout, query), (&self.problem.v, key)));
         let dchanged =
             if self.problem.is_pointwise() { dweight } else { weight * (dweight - delta) };
         [score, self.round(weight * dropout), self.round(dchanged)]
@@ -133,7 +132,7 @@ impl<'a> Solver<'a> {
 
     pub fn forward(self) -> Outputs {
         let mut out = vec![0.0; self.problem.out_shape().iter().product()];
-        let rows = out.par_chunks_mut(self.problem.sizes.head_dim).enumerate();
+        let rows = out.par_chunks_mut(self.problem.value_sizes().head_dim).enumerate();
         let lse = rows.map(|(row, out)| self.attend(row, out)).collect();
         Outputs { out, lse }
     }
@@ -156,7 +155,9 @@ impl<'a> Solver<'a> {
             });
             self.combine(dq, k, terms);
         });
-        let key_rows = dk.par_chunks_mut(sizes.head_dim).zip(dv.par_chunks_mut(sizes.head_dim));
+        let key_rows = dk
+            .par_chunks_mut(sizes.head_dim)
+            .zip(dv.par_chunks_mut(problem.value_sizes().head_dim));
         key_rows.enumerate().for_each(|(key, (dk, dv))| {
             let queries = problem.seen_by(key).into_iter();
             let pairs = Vec::from_iter(queries.map(|query| (query, pair(query, key))));
@@ -165,6 +166,12 @@ impl<'a> Solver<'a> {
         });
         [dq, dk, dv]
     }
+}
+
+/// The rows of a shared query repeat for each sequence.
+fn row_of(tensor: &[f64], row: usize, width: usize) -> &[f64] {
+    let start = row * width;
+    &tensor[if start < tensor.len() { start } else { start % tensor.len() }..][..width]
 }
 
 #[cfg(test)]
@@ -193,6 +200,7 @@ mod tests {
         for layout in [Layout::default(), jagged, Layout { shared_q: true, ..keys }] {
             let mut problem =
                 Attention::random_in(layout, sizes, Precision::F16).with_dout().with_dlse();
+            problem = problem.with_value_dim(2);
             problem.window = (Some(1), Some(2));
             let [exact, _] = Solver::both(&problem);
             let gradients = exact.backward(&exact.forward(), problem.dout.as_ref().unwrap());

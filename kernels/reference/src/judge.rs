@@ -36,7 +36,7 @@ fn lse_passes(error: f64, exact: f64) -> bool {
 impl Attention {
     /// Judges one row, counted as the LSE's are, in a kernel's whole results.
     pub fn judge_row(&self, row: usize, out: &[f64], lse: &[f32]) -> RowVerdict {
-        let Sizes { heads, q_len, head_dim, .. } = self.sizes;
+        let Sizes { heads, q_len, head_dim, .. } = self.value_sizes();
         let (batch, head, position) = (row / q_len / heads, row / q_len % heads, row % q_len);
         let of_out = (batch * q_len + position) * heads + head;
         let [(exact_lse, exact), (_, plain)] = Solver::both(self).map(|solver| {
@@ -78,11 +78,11 @@ impl<'a> Expected<'a> {
 
     /// Describes the first fault in a kernel's output and LSE.
     pub fn check_forward(&self, out: &[f64], lse: &[f32]) -> Result<(), String> {
-        let Sizes { heads, head_dim, .. } = self.problem.sizes;
+        let Sizes { heads, head_dim, .. } = self.problem.value_sizes();
         let [exact, plain] = &self.outputs;
         let rows = (0..exact.lse.len()).filter(|_| head_dim >= ENOUGH).map(|row| row..row + 1);
         let parts = rows.chain(self.sequences(false));
-        self.check("out", [out, &exact.out, &plain.out], heads, parts)?;
+        self.check("out", [out, &exact.out, &plain.out], [heads, head_dim], parts)?;
         let allowed = self.problem.model.as_ref().map_or(0.0, |model| model.score_error);
         for (row, &exact) in exact.lse.iter().enumerate() {
             let found = lse[self.problem.lse_index(row)];
@@ -101,12 +101,13 @@ impl<'a> Expected<'a> {
     /// If the problem has no `dout`.
     pub fn check_backward(&self, found: &[Vec<f64>; 3]) -> Result<(), String> {
         let [exact, plain] = self.gradients.as_ref().expect("the problem has a `dout`");
-        let Sizes { heads, kv_heads, .. } = self.problem.sizes;
+        let Sizes { heads, kv_heads, head_dim, .. } = self.problem.sizes;
+        let value_dim = self.problem.value_sizes().head_dim;
         let of = |index: usize| [found, exact, plain].map(|gradients| &*gradients[index]);
         let own_queries = self.sequences(false).filter(|_| !self.problem.layout.shared_q);
-        self.check("dv", of(2), kv_heads, self.sequences(true))?;
-        self.check("dk", of(1), kv_heads, self.sequences(true))?;
-        self.check("dq", of(0), heads, own_queries)
+        self.check("dv", of(2), [kv_heads, value_dim], self.sequences(true))?;
+        self.check("dk", of(1), [kv_heads, head_dim], self.sequences(true))?;
+        self.check("dq", of(0), [heads, head_dim], own_queries)
     }
 
     /// Describes the fault in a kernel's gradient of the model's argument `name`.
@@ -157,11 +158,10 @@ impl<'a> Expected<'a> {
         &self,
         name: &str,
         tensors @ [found, exact, _]: [&[f64]; 3],
-        heads: usize,
+        [heads, width]: [usize; 2],
         parts: impl Iterator<Item = Range<usize>>,
     ) -> Result<(), String> {
         assert_eq!(found.len(), exact.len(), "the length of {name}");
-        let width = self.problem.sizes.head_dim;
         let cut =
             |rows: &Range<usize>| tensors.map(|all| &all[rows.start * width..rows.end * width]);
         let all = 0..exact.len() / width;

@@ -57,6 +57,8 @@ pub struct Layout {
 #[allow(missing_docs)]
 pub struct Attention {
     pub sizes: Sizes,
+    /// The length of a value, if it is not the head dim.
+    pub value_dim: Option<usize>,
     pub layout: Layout,
     pub precision: Precision,
     pub causal: bool,
@@ -92,6 +94,7 @@ impl Attention {
         let (causal, window, top_left) = (false, (None, None), false);
         Self {
             sizes,
+            value_dim: None,
             layout,
             precision,
             causal,
@@ -120,6 +123,14 @@ impl Attention {
         Self { q, k, v, ..blank }
     }
 
+    /// Draws the values anew, and any gradient of the output, with a length of their own.
+    #[must_use]
+    pub fn with_value_dim(self, value_dim: usize) -> Self {
+        let mut changed = Self { value_dim: Some(value_dim), ..self };
+        changed.v = changed.precision.random(2, changed.v_shape().iter().product());
+        if changed.dout.is_some() { changed.with_dout() } else { changed }
+    }
+
     /// Adds a backward pass, from a standard normal gradient of the output.
     #[must_use]
     pub fn with_dout(self) -> Self {
@@ -134,17 +145,28 @@ impl Attention {
 
     /// The shape of `q` and `dq`.
     pub fn q_shape(&self) -> Vec<usize> {
-        self.out_shape().split_off(self.layout.shared_q.into())
+        let Layout { q_offsets, shared_q, .. } = &self.layout;
+        self.sizes.queries()[(q_offsets.is_some() || *shared_q).into()..].to_vec()
     }
 
-    /// The shape of `k`, `v` and their gradients.
+    /// The shape of `k` and `dk`.
     pub fn k_shape(&self) -> Vec<usize> {
         self.sizes.keys()[self.layout.k_offsets.is_some().into()..].to_vec()
     }
 
+    /// The shape of `v` and `dv`.
+    pub fn v_shape(&self) -> Vec<usize> {
+        self.value_sizes().keys()[self.layout.k_offsets.is_some().into()..].to_vec()
+    }
+
     /// The shape of `out` and `dout`.
     pub fn out_shape(&self) -> Vec<usize> {
-        self.sizes.queries()[self.layout.q_offsets.is_some().into()..].to_vec()
+        self.value_sizes().queries()[self.layout.q_offsets.is_some().into()..].to_vec()
+    }
+
+    /// The sizes of the values and the output.
+    pub(crate) fn value_sizes(&self) -> Sizes {
+        Sizes { head_dim: self.value_dim.unwrap_or(self.sizes.head_dim), ..self.sizes }
     }
 
     /// The shape of the LSE and its gradient.

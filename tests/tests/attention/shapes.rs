@@ -7,7 +7,7 @@ use tlx_tests::{Target, on_each_target};
 use crate::problems::{ONE_HEAD, causal, dense, jagged, laid_out, rising, shared};
 use crate::run::{Run, check};
 
-on_each_target!(lengths, head_dims, layouts, windows, scores);
+on_each_target!(lengths, head_dims, value_dims, layouts, windows, scores);
 
 fn lengths(target: Target) {
     let device = target.device();
@@ -28,6 +28,14 @@ fn head_dims(target: Target) {
     for (head_dim, precision) in whole.chain(padded) {
         let heads = [2, 1, head_dim];
         run.check(&device, &causal(jagged(precision, heads, &[0, 70, 75], &[0, 200, 209])));
+    }
+}
+
+fn value_dims(target: Target) {
+    let (device, run) = (target.device(), Run { strided: true, ..Run::default() });
+    for (head_dim, value_dim, precision) in [(192, 128, Bf16), (96, 64, F16), (64, 128, Bf16)] {
+        let problem = jagged(precision, [2, 1, head_dim], &[0, 70, 75], &[0, 200, 209]);
+        run.check(&device, &causal(problem).with_value_dim(value_dim));
     }
 }
 

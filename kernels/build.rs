@@ -19,6 +19,10 @@ fn is_wanted((key, arch): &Entry) -> bool {
 }
 
 fn features(key: &KernelKey) -> Vec<String> {
+    // A variant's pass needs it too, whichever features there are.
+    if key.role == Role::Merge {
+        return Vec::new();
+    }
     let is_block = key.role.block_rows().is_some();
     let flags = [
         ("attention", !is_block && !matches!(key.role, Role::Guard | Role::Sign)),

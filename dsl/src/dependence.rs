@@ -1,9 +1,9 @@
-//! Checking that a user's function works element by element.
+//! Finding out what a user's function does with its inputs.
 
 use tlx_ir::{Dependence, Error, Location};
 
 use crate::trace::build;
-use crate::{Element, Tile};
+use crate::{Element, Tile, Val};
 
 /// How the result of `function` depends on `input`. Like [`dry_run`](crate::dry_run), it drops what
 /// the function records. TLX has nothing like it.
@@ -39,4 +39,24 @@ pub fn dependence<T: Element, U: Element>(
             error.note(rule).at(&kernel.sites[site])
         })
     })
+}
+
+/// Whether any operation of `function` takes one of `inputs`. Like [`dry_run`](crate::dry_run), it
+/// drops what the function records. TLX has nothing like it.
+///
+/// ```
+/// use tlx::*;
+///
+/// #[tlx::kernel]
+/// fn inspect(a: I32, b: I32) {
+///     assert!(reads(&[a], || _ = a + 1) && !reads(&[b], || _ = a + 1));
+/// }
+/// # inspect().unwrap();
+/// ```
+#[track_caller]
+pub fn reads<T: Element>(inputs: &[Val<T>], function: impl FnOnce()) -> bool {
+    build(Location::caller(), |builder| Ok(builder.open(&[])));
+    function();
+    let used = build(Location::caller(), |builder| builder.close(Vec::new())).uses();
+    inputs.iter().any(|input| used.contains(&input.get()))
 }

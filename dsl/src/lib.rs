@@ -93,7 +93,7 @@ pub use copy::{
     async_descriptor_prefetch_tensor, async_descriptor_store, async_descriptor_store_wait,
 };
 pub use debug::{clock64, device_assert, device_print};
-pub use dependence::dependence;
+pub use dependence::{dependence, reads};
 pub use derivative::{Differentiated, differentiate, on_gradient, with_slopes};
 pub use descriptor::{
     DescriptorSlot, DescriptorSlots, allocate_tensor_descriptor, make_tensor_descriptor,

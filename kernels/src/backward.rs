@@ -8,6 +8,7 @@ use tlx_runtime::{Device, Result, Tensor, bf16};
 
 use crate::built::Build;
 use crate::checks::refuse;
+use crate::division::Division;
 use crate::guard::Results;
 use crate::own::Arguments;
 use crate::problem::{Problem, heads_first, stand_in};
@@ -145,7 +146,13 @@ impl<'a> Pass<'a> {
     fn new(device: &'a Device, problem: &'a Problem<'a>) -> Result<Self> {
         let backward = problem.backward_kernel(device)?;
         let takes_turns = problem.options().deterministic;
-        let work = Work { side: problem.k, is_backward: true, plan: None, takes_turns };
+        let work = Work {
+            side: problem.k,
+            division: Division::NONE,
+            is_backward: true,
+            plan: None,
+            takes_turns,
+        };
         Ok(Self {
             device,
             problem,

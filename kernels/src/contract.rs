@@ -44,10 +44,10 @@ pub(crate) fn substitute<'a>(
 /// Refuses a kernel, given as the argument `name`, that a later release has built for its own host.
 pub(crate) fn check_version(name: &str, bundle: &Bundle) -> Result<()> {
     match bundle.constants.get("contract") {
-        None | Some(1) => Ok(()),
+        None | Some(1 | 2) => Ok(()),
         Some(version) => {
             let keeps = format!("`{}` keeps version {version} of the launch contract", bundle.name);
-            Err(refuse(name, format!("{keeps}, and this release knows only 1; upgrade it")))
+            Err(refuse(name, format!("{keeps}, and this release knows only 1 and 2; upgrade it")))
         }
     }
 }

@@ -1,21 +1,28 @@
 //! The forward pass.
 
-use tlx_runtime::{Device, Result, Tensor};
+use tlx_runtime::{Arg, Device, Result, Tensor};
 
-use crate::Attention;
 use crate::built::Build;
+use crate::division::Division;
 use crate::guard::Results;
-use crate::problem::{Problem, heads_first, stand_in};
+use crate::planner::VALUE_SLICE;
+use crate::problem::{Problem, Side, heads_first, stand_in};
 use crate::restoration::{Restoration, check_centres};
 use crate::schedule::{Schedule, Work};
 use crate::scratch::Parts;
 use crate::sparse::Lists;
 use crate::tables::Tables;
+use crate::{Attention, Merge};
 
 // The parts of the scratch. Those before `LISTS` start as zeros.
 const COUNTER: usize = 0;
 const MASK: usize = 1;
 const LISTS: usize = 2;
+const PARTIAL_OUTS: usize = 3;
+const PARTIAL_LSES: usize = 4;
+const PARTS: usize = 5;
+
+type Scratch<'a> = crate::scratch::Scratch<'a, PARTS>;
 
 impl Attention<'_> {
     /// Enqueues the forward pass on `device`, without waiting for it.
@@ -50,9 +57,10 @@ struct Pass<'a> {
     device: &'a Device,
     problem: &'a Problem<'a>,
     kernel: Build<'a>,
+    division: Division,
     schedule: Schedule<'a>,
     lists: Lists<'a>,
-    parts: Parts<3>,
+    parts: Parts<PARTS>,
 }
 
 impl<'a> Pass<'a> {
@@ -60,17 +68,22 @@ impl<'a> Pass<'a> {
         let (kernel, plan) = (problem.forward_kernel(device)?, problem.options().plan);
         check_centres(problem, &kernel)?;
         plan.map_or(Ok(()), |plan| plan.check(device, problem, kernel.tile_rows))?;
-        let work = Work { side: problem.out, is_backward: false, plan, takes_turns: false };
+        let division = Division::of(device, problem, &kernel)?;
+        let work =
+            Work { side: problem.out, division, is_backward: false, plan, takes_turns: false };
         let (schedule, lists) =
             (Schedule::new(device, problem, &kernel, work)?, Lists::of(problem, kernel));
         let [mask, entries] = lists.words()?;
-        let parts = Parts { words: [schedule.counter_words(), mask, entries], zeroed: LISTS };
-        Ok(Self { device, problem, kernel, schedule, lists, parts })
+        let rows = if division.splits > 1 { division.splits * problem.out.all_rows() } else { 0 };
+        let outs = rows * problem.out.head_dim.min(VALUE_SLICE) / 2;
+        let words = [schedule.counter_words(), mask, entries, outs, rows];
+        let parts = Parts { words, zeroed: LISTS };
+        Ok(Self { device, problem, kernel, division, schedule, lists, parts })
     }
 
     fn run(&self, out: Tensor, lse: Tensor) -> Result<()> {
-        let Self { device, problem, kernel, ref schedule, .. } = *self;
-        let Attention { q, k, v, ref options } = *problem.inputs;
+        let Self { device, problem, kernel, .. } = *self;
+        let options = problem.options();
         let own = options.scores.arguments(&kernel, &[])?;
         let tables = Tables::of(device, problem, &kernel)?;
         let scales = options.scales.map(|scales| scales.forward_arguments(problem));
@@ -79,26 +92,73 @@ impl<'a> Pass<'a> {
             return Ok(());
         }
 
-        let keys = |tensor| if k.is_empty() { stand_in(q) } else { heads_first(tensor) };
         self.parts.provide(device, options.scratch, |scratch| {
             let lists = self.lists.write(device, (scratch.part(MASK)?, scratch.part(LISTS)?))?;
             let own = [lists, own].concat();
-            let tensors = [
-                ("q", heads_first(q)?.into()),
-                ("k", keys(k)?.into()),
-                ("v", keys(v)?.into()),
-                ("out", heads_first(out)?.into()),
-                ("lse", lse.into()),
-            ];
-            let order = schedule.arguments(scratch.part(COUNTER)?);
-            let args = [&tensors[..], &scales, &problem.arguments(), &own, &order].concat();
-            // SAFETY: the tensors have the extents that the counts describe, the kernel clamps the
-            // offsets and lengths to those, and the plan fits.
-            unsafe { kernel.launch(device, schedule.ctas, &args) }?;
+            let rest = [&scales[..], &problem.arguments(), &own].concat();
+            for first in (0..problem.v.head_dim).step_by(VALUE_SLICE) {
+                let columns = first..problem.v.head_dim.min(first + VALUE_SLICE);
+                let [v, out] = [problem.inputs.v, out]
+                    .map(|it| it.slice(it.shape().len() - 1, columns.clone()));
+                if let Some(counter) = scratch.part::<i32>(COUNTER)?.filter(|_| first > 0) {
+                    device.zero(counter)?;
+                }
+                self.attend(&scratch, v?, (out?, lse), &rest)?;
+            }
             if let Some(tables) = tables {
                 tables.guard(device, problem, &Results::of_forward(out, lse)?, &own)?;
             }
             problem.audit(device, &kernel, &own)
         })
+    }
+
+    /// Writes the output for some columns of the values, by way of partial results if tiles are split.
+    fn attend(
+        &self,
+        scratch: &Scratch,
+        v: Tensor,
+        results @ (out, _): (Tensor, Tensor),
+        rest: &[(&str, Arg)],
+    ) -> Result<()> {
+        let (Some(outs), Some(lses)) =
+            (scratch.part::<u8>(PARTIAL_OUTS)?, scratch.part::<f32>(PARTIAL_LSES)?)
+        else {
+            return self.launch(scratch, v, results, rest);
+        };
+        let side = Side { head_dim: out.shape()[out.shape().len() - 1], ..self.problem.out };
+        let (splits, rows) = (self.division.splits, side.all_rows());
+        let outs = outs.cast_to(out.dtype())?.slice(0, 0..splits * rows * side.head_dim)?;
+        let shape = [splits * side.batch.unwrap_or(1), side.rows, side.heads, side.head_dim];
+        self.launch(scratch, v, (outs.reshape(&shape)?, lses.untyped()), rest)?;
+        let outs = outs.reshape(&[splits, rows * side.head_dim])?;
+        Merge::stacked(self.device, side, (outs, lses.reshape(&[splits, rows])?.untyped()), results)
+    }
+
+    fn launch(
+        &self,
+        scratch: &Scratch,
+        v: Tensor,
+        (out, lse): (Tensor, Tensor),
+        rest: &[(&str, Arg)],
+    ) -> Result<()> {
+        let Attention { q, k, .. } = *self.problem.inputs;
+        let keys = |tensor| if k.is_empty() { stand_in(q) } else { heads_first(tensor) };
+        let (queries, out) = (heads_first(q)?.into(), heads_first(out)?.into());
+        let mut args = vec![
+            ("q", queries),
+            ("k", keys(k)?.into()),
+            ("v", keys(v)?.into()),
+            ("out", out),
+            ("lse", lse.into()),
+        ];
+        args.extend(rest);
+        args.extend(self.schedule.arguments(scratch.part(COUNTER)?));
+        if self.kernel.bundle.params.iter().any(|param| param.name == "q_chunks") {
+            args.extend(self.division.arguments());
+            args.extend([("q_chunks", queries), ("out_chunks", out)]);
+        }
+        // SAFETY: the tensors have the extents that the counts describe, the kernel clamps the offsets
+        // and lengths to those, and the plan fits.
+        unsafe { self.kernel.launch(self.device, self.schedule.ctas, &args) }
     }
 }

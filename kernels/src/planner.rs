@@ -10,9 +10,13 @@ use crate::problem::Problem;
 use crate::query_gradient::is_short;
 use crate::{Scheduler, contract};
 
+/// The columns of the values that one launch of the forward pass takes at most.
+pub(crate) const VALUE_SLICE: usize = 256;
+
 impl<'a> Problem<'a> {
     pub fn forward_kernel(&self, device: &Device) -> Result<Build<'a>> {
         let wanted = self.wanted(device)?;
+        let wanted = Wanted { value_dim: wanted.value_dim.min(VALUE_SLICE), ..wanted };
         match self.options().forward_kernel {
             Some(kernel) => contract::substitute("forward_kernel", kernel, Role::Forward, wanted),
             None => self.pass(Role::Forward, wanted),

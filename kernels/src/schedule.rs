@@ -5,6 +5,7 @@ use tlx_runtime::{Arg, Device, Result, Tensor};
 use crate::Plan;
 use crate::built::Build;
 use crate::checks::{self, refuse};
+use crate::division::{self, Division};
 use crate::problem::{NO_BOUND, Problem, Side};
 
 /// The kernels count tiles in `i32`, and step past the last.
@@ -35,6 +36,7 @@ pub enum Scheduler {
 #[derive(Clone, Copy)]
 pub(crate) struct Work<'a> {
     pub side: Side,
+    pub division: Division,
     pub is_backward: bool,
     pub plan: Option<&'a Plan>,
     /// Tiles wait for earlier ones, so they must start in order.
@@ -54,9 +56,9 @@ impl<'a> Schedule<'a> {
         let scheduler = choose(problem, build, work)?;
         let clusters =
             (checks::multiprocessors(device, problem.options().sm_margin)? / build.cluster).max(1);
-        let Side { batch, heads, .. } = work.side;
-        let per_head = work.side.tile_numbers(problem.batch, build.tile_rows);
-        let tiles = countable(work.plan.map_or(per_head.saturating_mul(heads), Plan::tiles))?;
+        let batch = work.side.batch;
+        let numbers = work.division.tile_numbers(work.side, problem.batch, build.tile_rows);
+        let tiles = countable(work.plan.map_or(numbers, Plan::tiles))?;
         let launched = match scheduler {
             Scheduler::LaunchControl => tiles,
             _ => clusters.min(tiles),
@@ -65,7 +67,11 @@ impl<'a> Schedule<'a> {
         // The zigzag pairs two rounds. The backward pass keeps twice as much of a row in L2, and
         // gains from fewer heads at once.
         let has_few_heads = work.is_backward && scheduler != Scheduler::Zigzag && batch.is_none();
-        let section_tiles = if has_few_heads { clusters / 2 } else { 2 * clusters };
+        let section_tiles = match (work.is_backward, has_few_heads) {
+            (true, true) => clusters / 2,
+            (true, false) => 2 * clusters,
+            (false, _) => division::section_tiles(problem, build).min(tiles as usize) as u32,
+        };
         Ok(Self {
             scheduler,
             ctas: launched.saturating_mul(build.cluster),

@@ -81,7 +81,7 @@ fn types_and_shapes() {
     }
     let three_heads = shaped(&[2, 5, 3, 128]);
     Call { q: three_heads, ..good }.refused(device, "k", "its 2 heads do not divide q's 3");
-    for head_dim in [0, 12, 264] {
+    for head_dim in [0, 12, 520] {
         Call { q: shaped(&[2, 5, 4, head_dim]), ..good }.refused(device, "q", "multiple of 8");
     }
     Call { q: zeros::<f32>(device, &Q), ..good }.refused(device, "q", "bf16 or f16");

@@ -300,6 +300,15 @@ impl<P: Payload> EmptySlot<P> {
         P::load(self.views, from, at, self.full.expect(P::bytes(self.views)));
     }
 
+    /// Makes the slot full once this many `bytes` have landed, from any number of copies. Gives the
+    /// barrier that those must credit.
+    ///
+    /// A [`barrier_expect_bytes`](crate::barrier_expect_bytes) on the slot's full barrier.
+    #[track_caller]
+    pub fn expect_bytes(self, bytes: usize) -> crate::Barrier<crate::Remote> {
+        self.full.expect(bytes)
+    }
+
     /// Makes the slot full now.
     ///
     /// A [`barrier_arrive`](crate::barrier_arrive) on the slot's full barrier.

@@ -42,6 +42,9 @@ pub enum Role {
     Finish,
     /// Zeroes the rows of dQ that [`Role::BackwardShort`] does not write.
     Blank,
+    /// Joins outputs over parts of the keys.
+    Merge,
+    MergeBackward,
     /// Block attention, with the rows of a tile.
     BlockForward(usize),
     BlockBackward(usize),
@@ -144,6 +147,7 @@ impl Role {
                 | Prepare
                 | Finish
                 | Blank
+                | MergeBackward
                 | BlockBackward(_)
                 | RestoreDq
         )
@@ -164,6 +168,8 @@ impl Role {
             Self::Prepare => "prepare",
             Self::Finish => "finish",
             Self::Blank => "blank",
+            Self::Merge => "merge",
+            Self::MergeBackward => "merge_backward",
             Self::Pool => "pool",
             Self::Select => "select",
             Self::Mark => "mark",

@@ -17,6 +17,10 @@ pub const MIXTURE: &str = "mixture";
 
 const HALVES: [Dtype; 2] = [Bf16, F16];
 const HEAD_DIMS: [usize; 3] = [64, 128, 256];
+/// The dims of keys and of values that only plain attention has kernels for. Longer values take
+/// several launches.
+const FURTHER_DIMS: [[usize; 2]; 7] =
+    [[32, 32], [80, 80], [96, 96], [64, 128], [192, 128], [192, 192], [512, 256]];
 /// What gains nothing from one Blackwell card's own instructions has one build for both.
 const GENERATIONS: [Arch; 2] = [Sm90a, Sm100f];
 
@@ -68,6 +72,11 @@ pub fn shipped() -> Vec<Entry> {
     }
     for dtype in HALVES {
         all.extend(HEAD_DIMS.into_iter().flat_map(|head_dim| dense(None, dtype, head_dim)));
+        all.extend(FURTHER_DIMS.into_iter().flat_map(|dims| further(dtype, dims)));
+        for role in [Merge, MergeBackward] {
+            let key = KernelKey { dtype: Some(dtype), ..KernelKey::new(role) };
+            all.extend(built(&key, &GENERATIONS));
+        }
         all.extend([block(dtype), plain_sparse(dtype), mixture(dtype)].concat());
         all.extend(sparse(Some(SOFT_CAP), dtype, 128));
     }
@@ -86,6 +95,13 @@ pub fn shipped() -> Vec<Entry> {
         all.extend(fp8(variant, (Scaling::Fp8, E4m3), 128, is_sparse));
     }
     all
+}
+
+fn further(dtype: Dtype, [head_dim, value_dim]: [usize; 2]) -> Vec<Entry> {
+    let value_dim = Some(value_dim).filter(|&it| it != head_dim);
+    let key = KernelKey { value_dim, ..forward(None, dtype, head_dim) };
+    // Blackwell's pipeline moves its output 32 columns at a time.
+    built(&key, if head_dim.is_multiple_of(32) { &GENERATIONS } else { &[Sm90a] })
 }
 
 fn block(dtype: Dtype) -> Vec<Entry> {

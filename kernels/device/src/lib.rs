@@ -24,6 +24,8 @@ mod guard;
 #[doc(hidden)]
 pub mod low_precision;
 mod mask;
+mod merge;
+mod packing;
 mod polynomial;
 mod position;
 mod problem;
@@ -53,4 +55,4 @@ pub use trace::{Fp8Format, Member, fp8_kernels, kernels, sparse_fp8_kernels, spa
 pub use variant::{Plain, Variant};
 
 /// The version of the launch contract between these kernels and the host.
-const CONTRACT: usize = 1;
+const CONTRACT: usize = 2;

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use tlx::*;
 
+use crate::packing::Packed;
 use crate::rules::Rules;
 use crate::{Area, At, Pass, Sequence, Strip, Variant};
 
@@ -15,10 +16,14 @@ use crate::{Area, At, Pass, Sequence, Strip, Variant};
 pub(crate) struct Mask<V> {
     pub rules: Rules<V>,
     pub sequence: Sequence,
-    /// Whether the rows lie outside every sequence.
-    pub is_padding: Bool,
+    /// Whether the rows leave the variant's sink out: they lie outside every sequence, or another
+    /// split of their tile has it.
+    pub lacks_sink: Bool,
+    /// The position of the first row.
     pub first: I32,
     pub rows: usize,
+    /// The order of the rows, if they are of several heads.
+    pub packed: Option<Packed>,
 }
 
 #[tlx::device]
@@ -42,7 +47,7 @@ impl<V: Variant> Mask<V> {
     /// These rows as a tile.
     pub fn strip(self) -> Strip {
         let (cut, group) = (self.rules.cut, self.rules.problem.queries_per_kv_head());
-        let rows = Range { start: self.first, end: self.first + self.rows };
+        let rows = Range { start: self.first, end: self.last() + 1 };
         let area = Area::new(self.sequence, cut.pass, rows, self.window().0);
         Strip { area, pass: cut.pass, tile_rows: self.rows, block_rows: cut.block, group }
     }
@@ -50,12 +55,13 @@ impl<V: Variant> Mask<V> {
     /// The positions of `width` columns, from `column` on.
     pub fn at(self, column: I32, width: usize) -> At {
         let (pass, unit) = (self.rules.cut.pass, self.rules.unit());
-        At::new(self.sequence, pass, unit, (self.first, column), [self.rows, width])
+        let rows = (self.positions(), Range { start: self.first, end: self.last() + 1 });
+        At::of_rows(self.sequence, pass, unit, rows, (column, width))
     }
 
     /// Whether the window hides scores at the start of a block of `width` columns, and at its end.
     pub fn hides(self, block: I32, width: usize) -> [Bool; 2] {
-        let (start, last) = (block * width, self.first + (self.rows - 1));
+        let (start, last) = (block * width, self.last());
         let mut end = self.columns(self.first).end.min(self.extents().1);
         if self.rules.cut.pass == Pass::Backward {
             end = select(last < self.extents().0, end, 0);
@@ -65,7 +71,7 @@ impl<V: Variant> Mask<V> {
 
     /// The lowest block of `width` columns in which the window hides no scores at the start.
     pub fn lowest_whole(self, width: usize) -> I32 {
-        self.columns(self.first + (self.rows - 1)).start.max(0).div_ceil(width)
+        self.columns(self.last()).start.max(0).div_ceil(width)
     }
 
     /// From the products `q·k` of `block` to its scores, with `-inf` where they are hidden. Without a
@@ -110,12 +116,11 @@ impl<V: Variant> Mask<V> {
         keep: impl Fn(S, Tile<bool>) -> S + Copy,
     ) -> S {
         let [hides_start, hides_end] = self.hides(block, width);
-        let rows = || self.first + arange(self.rows).expand_dims(1);
         // Counting the rows' bounds from the block's start leaves the columns constant.
         let columns = || arange(width).expand_dims(0);
         if hides_end | hides_start | !self.rules.features.registers().nests_branches {
             if hides_end {
-                let rows = rows();
+                let rows = self.positions();
                 let mut end = self.columns(rows).end.clamp(0, self.extents().1);
                 if self.rules.cut.pass == Pass::Backward {
                     // Keys past the end would add to the queries' gradient.
@@ -124,7 +129,7 @@ impl<V: Variant> Mask<V> {
                 tiles = keep(tiles, columns() < end - block * width);
             }
             if hides_start {
-                let start = self.columns(rows()).start.max(0);
+                let start = self.columns(self.positions()).start.max(0);
                 tiles = keep(tiles, columns() >= start - block * width);
             }
         }
@@ -143,9 +148,21 @@ impl<V: Variant> Mask<V> {
         self.rules.cut.pass.orient((self.sequence.queries, self.sequence.keys))
     }
 
+    /// The position of each row in its sequence.
+    fn positions(self) -> Tile<i32> {
+        let rows = arange(self.rows).expand_dims(1);
+        self.first + self.packed.map_or(rows, |packed| packed.locate(rows).1)
+    }
+
+    /// The greatest of those.
+    fn last(self) -> I32 {
+        let last = val(self.rows - 1);
+        self.first + self.packed.map_or(last, |packed| packed.locate(last).1)
+    }
+
     /// The columns that the window shows any row, and the last row that exists.
     fn window(self) -> (Range<I32>, I32) {
-        let last = (self.first + self.rows).min(self.extents().0) - 1;
+        let last = (self.last() + 1).min(self.extents().0) - 1;
         let (start, end) = (self.columns(self.first).start, self.columns(last).end);
         (Range { start: start.max(0), end: end.min(self.extents().1) }, last)
     }

@@ -143,9 +143,20 @@ impl At {
         (row, column): (I32, I32),
         shape: [usize; 2],
     ) -> Self {
-        let rows = row + arange(shape[0]).expand_dims(1);
-        let (query, key) = pass.orient((rows, column + arange(shape[1]).expand_dims(0)));
-        let area = Area::new(sequence, pass, row..row + shape[0], column..column + shape[1]);
+        let rows = (row + arange(shape[0]).expand_dims(1), row..row + shape[0]);
+        Self::of_rows(sequence, pass, unit, rows, (column, shape[1]))
+    }
+
+    /// The block of these `rows`, which lie within `bounds`, and of `width` columns from `column` on.
+    pub(crate) fn of_rows(
+        sequence: Sequence,
+        pass: Pass,
+        unit: F32,
+        (rows, bounds): (Tile<i32>, Range<I32>),
+        (column, width): (I32, usize),
+    ) -> Self {
+        let (query, key) = pass.orient((rows, column + arange(width).expand_dims(0)));
+        let area = Area::new(sequence, pass, bounds, column..column + width);
         Self { query, key, unit, area, pass, is_traceable: false }
     }
 

@@ -46,7 +46,7 @@ pub(crate) struct Span {
     pub end: I32,
     pub len: I32,
     /// The extent of the tensor's axis of rows.
-    extent: I32,
+    pub extent: I32,
 }
 
 #[tlx::device]
@@ -116,6 +116,11 @@ impl Span {
     pub fn words(&mut self) -> [&mut I32; 4] {
         let Self { batch, head, end, len, extent: _ } = self;
         [batch, head, end, len]
+    }
+
+    /// The same rows, so many heads later.
+    pub fn of_later_head(self, heads: I32) -> Self {
+        Self { head: self.head + heads, ..self }
     }
 
     /// A span of `len` rows from the same start.

@@ -32,6 +32,8 @@ pub(crate) struct Features {
     pub masks: bool,
     pub has_range: bool,
     pub lists: bool,
+    /// Whether it needs the rows of a block to be neighbouring queries of one head.
+    pub needs_one_head: bool,
 }
 
 /// Which blocks each tile visits, and what happens to their scores.
@@ -51,6 +53,11 @@ impl Features {
     /// Whether a tile may leave out blocks that the launch's window has.
     pub fn skips(self) -> bool {
         self.has_range || self.lists
+    }
+
+    /// Whether a forward tile may have the rows of several heads.
+    pub fn packs(self) -> bool {
+        !self.needs_one_head && !self.lists && !self.has_sink
     }
 
     /// Whether the backward pass needs more of a score than one number until its dP arrives.
@@ -83,6 +90,7 @@ impl<V: Variant> Rules<V> {
             masks: variant.visible(at).is_some(),
             has_range: self.own_columns(strip.area).is_some(),
             lists: variant.list(strip).is_some(),
+            needs_one_head: needs_one_head(variant, scores, at),
         }
     }
 
@@ -107,7 +115,9 @@ impl<V: Variant> Rules<V> {
             query_offset: work.out.end - queries,
             key_offset: work.k.end - keys,
         };
-        Mask { rules: self, sequence, is_padding: batch != work.sequence, first, rows }
+        let is_padding = batch != work.sequence;
+        let lacks_sink = work.split.map_or(is_padding, |it| is_padding | (it.index + 1 < it.count));
+        Mask { rules: self, sequence, lacks_sink, first, rows, packed: None }
     }
 
     /// The mask of a whole tile.
@@ -174,6 +184,18 @@ impl<V: Variant> Rules<V> {
             Pass::Backward => self.variant.queries(area),
         }
     }
+}
+
+/// Whether a variant reads its head, or reads a block's bounds where it should tell each query's result.
+fn needs_one_head<V: Variant>(variant: V, scores: Tile<f32>, mut at: At) -> bool {
+    let marks @ [head, first, last] = [0, 1, 2].map(|mark: i32| opaque(val(mark)));
+    (at.area.sequence.head, at.area.first_query, at.area.last_query) = (head, first, last);
+    let of_scores = || {
+        let _ = (variant.score(scores, at), variant.activation(scores, at));
+        let _ = (variant.dropout(scores, at), variant.visible(at));
+    };
+    let of_areas = || _ = (variant.all_visible(at.area), variant.keys(at.area));
+    reads(&marks, of_scores) || reads(&[head], of_areas)
 }
 
 /// Refuses the methods that would give wrong results when they run on one block at a time, or wrong

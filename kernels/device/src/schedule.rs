@@ -5,6 +5,7 @@
 
 use tlx::*;
 
+use crate::packing::Packing;
 use crate::problem::Side;
 
 /// The launch arguments that choose how tiles are ordered and claimed.
@@ -60,33 +61,37 @@ impl Schedule {
     }
 
     /// The end of the indices.
-    pub(crate) fn count(self, grid: Grid) -> I32 {
-        let dense = grid.batch * grid.side.rows.div_ceil(grid.rows);
-        let slots = select(grid.side.is_jagged(), grid.first_slot(grid.batch + 1), dense);
-        self.plan.load_masked(!self.plan.is_null(), slots * grid.heads)
+    pub(crate) fn count(self, grid: Grid, packing: Option<Packing>) -> I32 {
+        let (heads, tiles) = grid.packed(grid.side.rows, packing);
+        let jagged = grid.first_slot(grid.batch + 1) * grid.heads;
+        let all = select(grid.side.is_jagged(), jagged, grid.batch * heads * tiles);
+        self.plan.load_masked(!self.plan.is_null(), all)
     }
 
-    pub(crate) fn place(self, grid: Grid, index: I32) -> Place {
+    /// Packed heads count as one. They need no more tiles than they would apart, so a jagged sequence
+    /// keeps its slots.
+    pub(crate) fn place(self, grid: Grid, packing: Option<Packing>, index: I32) -> Place {
         if !self.plan.is_null() {
             let [sequence, head, tile] = [1, 2, 3].map(|at| (self.plan + index * 3 + at).load());
             Place { sequence, head, tile }
         } else {
             // The heads that are ordered together: those of one jagged sequence, or all dense ones.
             let (mut sequence, mut within) = (val(0), index);
-            let (mut heads, mut rows) = (grid.batch * grid.heads, grid.side.rows);
+            let (mut sequences, mut rows) = (grid.batch, grid.side.rows);
             if grid.side.is_jagged() {
                 sequence = grid.sequence_of(div_rem(index, grid.heads).0);
                 let first_slot = grid.first_slot(sequence);
-                (within, heads) = (index - first_slot * grid.heads, grid.heads);
+                (within, sequences) = (index - first_slot * grid.heads, val(1));
                 rows = grid.side.span(sequence, grid.batch, val(0)).len;
                 if !grid.costs_rise {
                     // Falling offsets can hide a sequence's first tiles, which later ones wait for.
                     rows = select(grid.sequence_of(first_slot) == sequence, rows, 0);
                 }
             }
-            let tiles = rows.div_ceil(grid.rows);
+            let (own_heads, tiles) = grid.packed(rows, packing);
+            let heads = sequences * own_heads;
             let (head, tile) = self.order(within, heads, tiles, grid.costs_rise);
-            let (later, head) = div_rem(head, grid.heads);
+            let (later, head) = div_rem(head, own_heads);
             Place {
                 sequence: sequence + later,
                 head,
@@ -110,6 +115,13 @@ impl Schedule {
 
 #[tlx::device]
 impl Grid {
+    /// The heads of a sequence of these `rows`, and the tiles of each.
+    fn packed(self, rows: I32, packing: Option<Packing>) -> (I32, I32) {
+        let pack = |it: Packing| (div_rem(self.heads, it.heads).0, it.rows(rows));
+        let (heads, rows) = packing.map_or((self.heads, rows), pack);
+        (heads, rows.div_ceil(self.rows))
+    }
+
     /// Each jagged sequence owns the slots from this one to the next sequence's first. That is a
     /// slot for each of its tiles and at most one more, and needs no sum over the batch.
     pub fn first_slot(self, sequence: I32) -> I32 {

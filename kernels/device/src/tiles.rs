@@ -5,9 +5,10 @@ use std::ops::Range;
 use tlx::*;
 
 use crate::mask::Mask;
-use crate::rules::{Cut, Rules};
-use crate::schedule::{Claims, Grid, Place};
-use crate::work::{Message, Work};
+use crate::packing::{Packed, Packing};
+use crate::rules::{Cut, Features, Rules};
+use crate::schedule::{Claims, Grid, Place, div_rem};
+use crate::work::{Message, Split, Work};
 use crate::{Pass, Problem, Schedule, Variant};
 
 const MAILBOX_SLOTS: usize = 4;
@@ -73,21 +74,44 @@ impl<V: Variant> Tiles<V> {
     /// With `takes_heads`, one CTA gets all the keys in use of a sequence's head, tile after tile.
     pub fn taking_heads(
         takes_heads: bool,
+        arguments: (Problem, V, Schedule),
+        tiling: Tiling,
+    ) -> Self {
+        Self::with_choices(takes_heads, arguments, tiling, |_| (None, None))
+    }
+
+    /// `division` says, for the variant's features, how heads are packed and how many splits a tile has.
+    pub fn divided(
+        arguments: (Problem, V, Schedule),
+        tiling: Tiling,
+        division: impl Fn(Features) -> (Option<Packing>, Option<I32>),
+    ) -> Self {
+        Self::with_choices(false, arguments, tiling, division)
+    }
+
+    fn with_choices(
+        takes_heads: bool,
         (problem, variant, schedule): (Problem, V, Schedule),
         tiling: Tiling,
+        division: impl Fn(Features) -> (Option<Packing>, Option<I32>),
     ) -> Self {
         export_constant("contract", crate::CONTRACT);
         export_constant("head_dim", tiling.head_dim);
         export_constant("tile_rows", tiling.rows * if takes_heads { RUN } else { 1 });
         export_constant("block_rows", tiling.block);
         export_constant("launch_control", tiling.launch_control);
-        let message = Message { problem, has_successor: takes_heads };
-        let mailbox = Ring::new(local_alloc(message.shape(), MAILBOX_SLOTS), tiling.readers);
-        let requests = tiling.launch_control.then(|| clc_create_context(1, 1));
         let Tiling { pass, rows, block, .. } = tiling;
         let rules = Rules::new(problem, variant, Cut { pass, rows, block, passes: 1 });
         export_constant("skips", rules.features.skips());
         export_constant("has_sink", rules.features.has_sink);
+        let (packing, splits) = division(rules.features);
+        export_constant("packs", packing.is_some());
+        export_constant("splits", splits.is_some());
+        let side = pass.orient((problem.q, problem.k)).0;
+        let splits = splits.map(|count| (count, select(side.is_jagged(), 1, problem.batch)));
+        let message = Message { problem, has_successor: takes_heads, packing, splits };
+        let mailbox = Ring::new(local_alloc(message.shape(), MAILBOX_SLOTS), tiling.readers);
+        let requests = tiling.launch_control.then(|| clc_create_context(1, 1));
         let tells_sequence = !rules.features.is_plain();
         Self {
             problem,
@@ -118,10 +142,14 @@ impl<V: Variant> Tiles<V> {
         let (mut claims, mut mailbox) =
             (Claims::new(self.schedule, self.requests), self.mailbox.producer());
         let mut index = claims.next();
-        while index < self.schedule.count(self.grid()) {
-            let place = self.schedule.place(self.grid(), index);
+        let Message { packing, splits, .. } = self.message;
+        let count = || self.schedule.count(self.grid(), packing);
+        while index < splits.map_or_else(count, |(splits, _)| count() * splits) {
+            let (tile, split) = splits.map_or((index, val(0)), |it| div_rem(index, it.0));
+            let place = self.schedule.place(self.grid(), packing, tile);
             if place.tile >= 0 {
-                let head = self.head(place);
+                let mut head = self.head(place);
+                head.split = self.message.split(split);
                 if self.takes_heads {
                     let run = self.run(head, place.tile);
                     for tile in run.start..run.end {
@@ -181,7 +209,9 @@ impl<V: Variant> Tiles<V> {
 
     /// The mask of `rows` rows of a tile, from `offset` on.
     pub fn mask(self, work: Work, offset: impl IntoI32, rows: usize) -> Mask<V> {
-        self.rules.mask(work, work.first + offset.into_i32(), rows)
+        let (member, query) = work.locate(offset.into_i32());
+        let packed = work.packed.map(|packed| Packed { member, ..packed });
+        Mask { packed, ..self.rules.mask(work, work.first + query, rows) }
     }
 
     fn grid(self) -> Grid {
@@ -195,6 +225,7 @@ impl<V: Variant> Tiles<V> {
     /// The spans of the head that `place` lies in.
     fn head(self, Place { sequence, head, .. }: Place) -> Work {
         let problem = self.problem;
+        let head = self.message.packing.map_or(head, |packing| head * packing.heads);
         let (q_head, k_head) = match self.tiling.pass {
             Pass::Forward => {
                 (head, (head.to::<u32>() / problem.queries_per_kv_head().to::<u32>()).to())
@@ -211,8 +242,14 @@ impl<V: Variant> Tiles<V> {
     /// One tile of a head.
     fn cut(self, mut work: Work, tile: I32) -> Work {
         let Tiling { pass, rows, block, .. } = self.tiling;
-        let first = tile * rows;
-        let blocks = self.rules.entries(self.rules.mask(work, first, rows));
+        let (first, packed) = self.message.packing.map(|it| it.start(tile * rows)).unzip();
+        let first = first.unwrap_or_else(|| tile * rows);
+        work.packed = packed;
+        let mut blocks = self.rules.entries(Mask { packed, ..self.rules.mask(work, first, rows) });
+        if let Some(split) = work.split.filter(|_| pass == Pass::Forward) {
+            blocks = share(blocks, split);
+            work.statistics = work.partial(work.out).index(self.problem.heads);
+        }
         (work.lowest, work.last) = (blocks.start, (blocks.end - 1).max(0));
         let is_empty = blocks.end == 0;
         if pass == Pass::Forward {
@@ -231,8 +268,22 @@ impl<V: Variant> Tiles<V> {
     }
 }
 
+/// A split's even share of some `entries`, or `0..0`. The last split has some if any has.
+#[tlx::device]
+fn share(entries: Range<I32>, Split { index, count, .. }: Split) -> Range<I32> {
+    let bound =
+        |index: I32| entries.start + div_rem((entries.end - entries.start) * index, count).0;
+    let (start, end) = (bound(index), bound(index + 1));
+    Range { start: select(start < end, start, 0), end: select(start < end, end, 0) }
+}
+
 #[tlx::device]
 impl Reader {
+    /// What follows the last tile.
+    pub fn end(&self) -> Work {
+        self.message.end()
+    }
+
     /// The next tile, and at last [`Work::end`].
     pub fn next(&mut self) -> Work {
         let slot = if self.is_follower { self.mailbox.claim() } else { self.mailbox.wait() };

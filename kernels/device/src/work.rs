@@ -3,6 +3,7 @@
 use tlx::*;
 
 use crate::Problem;
+use crate::packing::{Packed, Packing};
 use crate::problem::Span;
 
 /// A tile of queries with the blocks of keys that it visits, or in the backward pass a tile of keys
@@ -33,7 +34,20 @@ pub(crate) struct Work {
     pub sequence: I32,
     /// The tile after this one visits no block below this, if the pipeline's [`Message`] says so.
     pub precedes_from: Option<I32>,
+    /// The order of its rows, if the pipeline packs heads. `out` is then of the first of those.
+    pub packed: Option<Packed>,
+    /// Its share of the tile's steps, if the pipeline splits tiles.
+    pub split: Option<Split>,
     shared_q: Bool,
+}
+
+/// One of the shares into which each tile's steps are split.
+#[derive(Clone, Copy, State)]
+pub(crate) struct Split {
+    pub index: I32,
+    pub count: I32,
+    /// The extent of the first axis of the tiled side's tensors.
+    batches: I32,
 }
 
 #[tlx::device]
@@ -56,6 +70,8 @@ impl Work {
             pass,
             sequence: zero,
             precedes_from: None,
+            packed: None,
+            split: None,
             shared_q,
         }
     }
@@ -80,6 +96,23 @@ impl Work {
         q
     }
 
+    /// Where this split's part of the results in `span` lies: each has a whole batch.
+    pub fn partial(self, mut span: Span) -> Span {
+        if let Some(Split { index, batches, .. }) = self.split {
+            span.batch += index * batches;
+        }
+        span
+    }
+
+    /// The head of one of the tile's rows, counted from that of `out`, and its query, counted from
+    /// `first`.
+    pub fn locate<K: Kind<With<Scalar> = K> + Kind<With<K> = K>>(
+        self,
+        row: Value<i32, K>,
+    ) -> (Value<i32, K>, Value<i32, K>) {
+        self.packed.map_or((row & 0, row), |packed| packed.locate(row))
+    }
+
     /// All that differs between tiles. The pattern names each field, so a new one must be placed here.
     fn words(&mut self) -> Vec<&mut I32> {
         let Self {
@@ -94,11 +127,16 @@ impl Work {
             pass,
             sequence,
             precedes_from,
+            packed,
+            split,
             shared_q: _,
         } = self;
         let mut words = vec![first, lowest, last, statistics];
         words.extend([out, k].into_iter().flat_map(Span::words));
-        words.extend([allotted_keys, follows_until, pass, sequence]);
+        words.extend([allotted_keys, follows_until, pass]);
+        words.extend(packed.as_mut().map(|packed| &mut packed.member));
+        words.extend(split.as_mut().map(|split| &mut split.index));
+        words.push(sequence);
         words.extend(precedes_from);
         words
     }
@@ -110,6 +148,9 @@ pub(crate) struct Message {
     pub problem: Problem,
     /// Whether it has [`Work::precedes_from`].
     pub has_successor: bool,
+    pub packing: Option<Packing>,
+    /// How many splits each tile has, and the extent of the first axis of its side's tensors.
+    pub splits: Option<(I32, I32)>,
 }
 
 #[tlx::device]
@@ -126,7 +167,17 @@ impl Message {
     /// [`Work::end`], with the declared fields.
     pub fn end(self) -> Work {
         let end = Work::end(self.problem);
-        Work { precedes_from: self.has_successor.then_some(end.lowest), ..end }
+        let zero = end.lowest;
+        Work {
+            precedes_from: self.has_successor.then_some(zero),
+            packed: self.packing.map(|packing| Packed { packing, member: zero }),
+            split: self.split(zero),
+            ..end
+        }
+    }
+
+    pub fn split(self, index: I32) -> Option<Split> {
+        self.splits.map(|(count, batches)| Split { index, count, batches })
     }
 
     pub fn send(self, mut work: Work, slot: EmptySlot<Buffers<i32>>) {

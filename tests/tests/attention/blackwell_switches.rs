@@ -61,9 +61,10 @@ fn the_polynomial_keeps_nan(target: Target) {
 /// Above a head dim of 128 each pass takes its own turn, except in a block of one query.
 fn turns_of_two_passes(target: Target) {
     let problem = dense(F16, [1, 1, 256], [1, 65, 400]);
-    let first = Run::deterministic().check(&target.device_with(0, 1), &problem);
+    let run = Run { splits: Some(1), ..Run::deterministic() };
+    let first = run.check(&target.device_with(0, 1), &problem);
     for seed in 1..4 {
-        assert!(Run::deterministic().results(&target.device_with(seed, 4), &problem) == first);
+        assert!(run.results(&target.device_with(seed, 4), &problem) == first);
     }
 }
 

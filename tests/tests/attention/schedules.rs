@@ -34,9 +34,10 @@ fn each_scheduler(target: Target) {
     let layout = Layout { q_offsets, k_offsets, ..Layout::default() };
     let uneven = laid_out(layout, Bf16, ONE_HEAD, [3, 305, 290]);
     for problem in [causal(uneven), dense(F16, [2, 2, 128], [1, 70, 260])] {
-        let first = check(&device, &problem);
+        let whole = |run| Run { splits: Some(1), ..run };
+        let first = whole(Run::default()).check(&device, &problem);
         for run in ways(&device) {
-            let results = run.check(&device, &problem);
+            let results = whole(run).check(&device, &problem);
             assert!(results.out == first.out && results.lse == first.lse, "{run:?} differs");
         }
     }
@@ -62,13 +63,11 @@ fn the_same_bits(target: Target) {
         Problem { window: (Some(150), Some(20)), ..windowed },
         shared(Bf16, heads, 70, &[0, 260, 270, 400]),
     ] {
-        let first = Run::deterministic().check(&target.device_with(1, 1), &problem);
+        let run = Run { splits: Some(2), ..Run::deterministic() };
+        let first = run.check(&target.device_with(1, 1), &problem);
         for seed in 2..4 {
             let device = target.device_with(seed, seed as u32);
-            assert!(
-                Run::deterministic().results(&device, &problem) == first,
-                "seed {seed} differs"
-            );
+            assert!(run.results(&device, &problem) == first, "seed {seed} differs");
         }
     }
 }

@@ -50,8 +50,9 @@ fn check_seed(target: Target, seed: u64) {
     let run = *runs.choose(&mut random).unwrap();
     // This bound is often wrong.
     let longest_keys = Some(128).filter(|_| seed.is_multiple_of(2));
-    Run { strided: random.random(), allocates: random.random(), longest_keys, ..run }
-        .check(&device, &problem);
+    let (strided, allocates) = (random.random(), random.random());
+    let splits = *[None, None, Some(1), Some(2), Some(3), Some(9)].choose(&mut random).unwrap();
+    Run { strided, allocates, longest_keys, splits, ..run }.check(&device, &problem);
 }
 
 fn draw_length(random: &mut StdRng, size: usize) -> usize {
@@ -87,7 +88,8 @@ fn draw_problem(random: &mut StdRng, size: usize) -> Problem {
     let shared_q = q_offsets.is_none() && random.random();
     let layout = Layout { q_offsets, k_offsets, k_used, shared_q };
 
-    let (kv_heads, group) = *[(1, 1), (2, 1), (1, 2), (1, 3), (2, 2)].choose(random).unwrap();
+    let (kv_heads, group) =
+        *[(1, 1), (2, 1), (1, 2), (1, 3), (2, 2), (1, 7)].choose(random).unwrap();
     let head_dim = *[64, 128, 128, 256, 8 * random.random_range(1..=32)].choose(random).unwrap();
     let precision = if random.random() { Precision::Bf16 } else { Precision::F16 };
     let heads = [kv_heads * group, kv_heads, head_dim];

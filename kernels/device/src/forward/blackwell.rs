@@ -11,7 +11,7 @@
 //!
 //! S and O of the two halves fill tensor memory, and each P lies over its S. The halves alternate
 //! at the tensor cores, so each one's softmax runs under the other's products, also from one tile to
-//! the next. Above a head dim of 128 there is room for only one half.
+//! the next. With values longer than 128 there is room for only one half.
 //!
 //! Products run in the order of issue, and each S follows the product that read its half's last P.
 //! So S needs no signal that it is free, and once it is full, O may be rescaled.
@@ -20,6 +20,7 @@ use std::ops::Range;
 
 use tlx::*;
 
+use super::division::Division;
 use super::normaliser::Normaliser;
 use super::{RESCALE_SLACK, Tensors};
 use crate::mask::Mask;
@@ -30,21 +31,23 @@ use crate::work::Work;
 use crate::{Pass, Problem, Schedule, Variant};
 
 const HALF_ROWS: usize = 128;
-const KEYS: usize = 128;
 
 /// Columns of O that are rescaled at once.
 const SLICE: usize = 32;
 /// Weights that are computed and stored at once, so that a signal waits for only a short store.
 const RUN: usize = 16;
-/// Columns of the output in one slot.
-const STAGED: usize = 64;
 
 /// The build-time choices of [`blackwell`].
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct BlackwellConfig {
-    /// The length of a query, a key and a value: 64, 128 or 256.
+    /// The length of a query and a key: a multiple of 32.
     pub head_dim: usize,
+    pub value_dim: usize,
+    /// Keys in a block.
+    pub keys: usize,
+    /// The slots in which the output is staged, and the columns of each.
+    pub staging: (usize, usize),
     /// Blocks of keys and values, together, in shared memory; at least 2.
     pub stages: usize,
     /// Lets a row's maximum lag by up to 8 powers of two, so that O is seldom rescaled.
@@ -54,7 +57,7 @@ pub struct BlackwellConfig {
     /// Gives the steps that hide no score a loop of their own, which has no mask.
     pub peel_masked: bool,
     /// The keys of a block whose weights are published first, so that their product runs while the
-    /// others are computed. A multiple of 16; at 128, P is published whole.
+    /// others are computed. A multiple of 16; with all of them, P is published whole.
     pub early_keys: usize,
     /// Lets a launch choose cluster launch control.
     pub launch_control: bool,
@@ -63,13 +66,24 @@ pub struct BlackwellConfig {
 impl BlackwellConfig {
     /// The default choices for sm_100a.
     pub fn new(head_dim: usize) -> Self {
-        let (stages, early_keys) = match head_dim {
-            ..=64 => (6, 112),
-            65..=128 => (3, 96),
-            _ => (2, 96),
+        Self::with_dims([head_dim; 2])
+    }
+
+    /// The same for keys and values of different lengths.
+    pub fn with_dims([head_dim, value_dim]: [usize; 2]) -> Self {
+        let (keys, stages, early_keys, slots) = match (head_dim, value_dim) {
+            (..=64, ..=64) => (128, 6, 112, 4),
+            (..=96, ..=96) => (128, 5, 96, 4),
+            (..=128, ..=128) => (128, 3, 96, 4),
+            (..=192, 129..=192) => (128, 3, 96, 2),
+            (..=256, _) => (128, 2, 96, 2),
+            _ => (32, 2, 32, 2),
         };
         Self {
             head_dim,
+            value_dim,
+            keys,
+            staging: (slots, if value_dim.is_multiple_of(64) { 64 } else { 32 }),
             stages,
             lazy_rescale: true,
             polynomial: 4,
@@ -80,12 +94,12 @@ impl BlackwellConfig {
     }
 
     /// The default choices for sm_103a, whose special-function unit is twice as fast.
-    pub fn ultra(head_dim: usize) -> Self {
-        Self { polynomial: 0, ..Self::new(head_dim) }
+    pub fn ultra(dims: [usize; 2]) -> Self {
+        Self { polynomial: 0, ..Self::with_dims(dims) }
     }
 
     fn halves(self) -> usize {
-        if self.head_dim > 128 { 1 } else { 2 }
+        if self.value_dim > 128 { 1 } else { 2 }
     }
 }
 
@@ -115,31 +129,35 @@ pub fn blackwell<T: Half, V: Variant>(
     problem: Problem,
     variant: V,
     schedule: Schedule,
+    division: Division<T>,
 ) {
-    let BlackwellConfig { head_dim, stages, early_keys, launch_control, .. } = *config;
+    let BlackwellConfig { head_dim, value_dim, keys, stages, early_keys, launch_control, .. } =
+        *config;
     assert!(stages >= 2, "a step holds a block of values while it waits for the next keys");
-    let halves = config.halves();
+    let (halves, (slots, staged)) = (config.halves(), config.staging);
     let (pass, rows, readers) = (Pass::Forward, halves * HALF_ROWS, halves + 4);
-    let tiling = Tiling { pass, rows, block: KEYS, head_dim, readers, launch_control };
-    let tiles = Tiles::new(problem, variant, schedule, tiling);
+    let tiling = Tiling { pass, rows, block: keys, head_dim, readers, launch_control };
+    export_constant("value_dim", value_dim);
+    let tiles = division.tiles((problem, variant, schedule), tiling);
     let registers = Registers::new(config, tiles.rules.features);
-    let s = tmem_alloc::<f32>([HALF_ROWS, KEYS], halves);
-    let (p, o) = (s.overlay([HALF_ROWS, KEYS], 0), tmem_alloc([HALF_ROWS, head_dim], halves));
+    let s = tmem_alloc::<f32>([HALF_ROWS, keys], halves);
+    let (p, o) = (s.overlay([HALF_ROWS, keys], 0), tmem_alloc([HALF_ROWS, value_dim], halves));
     let pipeline = Pipeline {
         config: *config,
         registers,
         tensors,
+        division,
         tiles,
         queries: Ring::new(local_alloc::<T>([HALF_ROWS, head_dim], halves), 1),
-        blocks: Ring::new(local_alloc([KEYS, head_dim], stages), 1),
+        blocks: Ring::new(local_alloc([keys, head_dim.max(value_dim)], stages), 1),
         scores: Ring::new(s, 1),
         probs: Ring::with_producers(p, 2, 1),
-        late_probs: (early_keys < KEYS).then(|| Ring::signals(halves, 1)),
-        factors: Ring::new(s.overlay([HALF_ROWS, 1], KEYS / 2), 1),
+        late_probs: (early_keys < keys).then(|| Ring::signals(halves, 1)),
+        factors: Ring::new(s.overlay([HALF_ROWS, 1], keys / 2), 1),
         normalisers: Ring::new(local_alloc([HALF_ROWS, 1], halves), 1),
         sums: Ring::new(o, 1),
-        sum_slots: o.reuse([HALF_ROWS, STAGED], halves * head_dim / STAGED),
-        outputs: Ring::new(local_alloc([HALF_ROWS, STAGED], 2 * halves), 1),
+        sum_slots: o.reuse([HALF_ROWS, staged], halves * value_dim / staged),
+        outputs: Ring::new(local_alloc([HALF_ROWS, staged], slots), 1),
     };
     async_tasks(|| {
         let helper = |name| async_task(name).warps(1).registers(registers.helpers);
@@ -158,6 +176,7 @@ struct Pipeline<T: Half, V> {
     config: BlackwellConfig,
     registers: Registers,
     tensors: Tensors<T>,
+    division: Division<T>,
     tiles: Tiles<V>,
     queries: Ring<Buffers<T>>,
     blocks: Ring<Buffers<T>>,
@@ -190,31 +209,36 @@ struct Rows<T: Half> {
 impl<T: Half, V: Variant> Pipeline<T, V> {
     /// Loads come in the order in which the products need them.
     fn load(self) {
-        let Tensors { q, k, v, .. } = self.tensors;
+        let (Tensors { k, v, .. }, config) = (self.tensors, self.config);
         let (mut queries, mut blocks) = (self.queries.producer(), self.blocks.producer());
         for work in self.tiles.each() {
             for entry in (work.lowest..=work.last).rev() {
-                let block = self.tiles.rules.visit(work, entry).block;
-                blocks.load(k, work.k.at(block * KEYS, 0));
+                let at = work.k.at(self.tiles.rules.visit(work, entry).block * config.keys, 0);
+                let load = |slot: EmptySlot<Buffers<T>>, from, columns| {
+                    let view = subslice(*slot, 0, columns);
+                    async_descriptor_load(from, view, at, slot.expect_bytes(view.bytes()));
+                };
+                load(blocks.acquire(), k, config.head_dim);
                 if entry == work.last {
                     for half in val(0)..self.config.halves() {
-                        queries.load(q, work.q().at(work.first + half * HALF_ROWS, 0));
+                        let rows = (work, half * HALF_ROWS);
+                        self.division.load_queries(self.tensors, queries.acquire(), rows);
                     }
                 }
-                blocks.load(v, work.k.at(block * KEYS, 0));
+                load(blocks.acquire(), v, config.value_dim);
             }
         }
     }
 
     /// A round ends the step `behind` and starts the step `ahead`, for one half after the other.
     fn mma(self) {
-        let BlackwellConfig { head_dim, early_keys, .. } = self.config;
+        let BlackwellConfig { head_dim, value_dim, keys, early_keys, .. } = self.config;
         let (mut scores, mut sums) = (self.scores.producer(), self.sums.producer());
         let (mut queries, mut blocks) = (self.queries.consumer(), self.blocks.consumer());
         let mut probs = self.probs.consumer();
         let mut late_probs = self.late_probs.map(Ring::consumer);
         let (mut reader, rules) = (self.tiles.reader(), self.tiles.rules);
-        let mut behind = Step::none(rules.problem);
+        let mut behind = Step::none(&reader);
         let mut ahead = behind.next(&mut reader, rules);
         while behind.exists() | ahead.exists() {
             let (mut rest, mut own_queries, mut own_sums) =
@@ -230,7 +254,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                         false => (val(true), !behind.is_first),
                     };
                     let add = |keys: Range<usize>, has_earlier: Bool| {
-                        let v = v.slice([keys.start, 0], [keys.len(), head_dim]);
+                        let v = v.slice([keys.start, 0], [keys.len(), value_dim]);
                         let p = subslice(*p, keys.start, keys.len());
                         if is_busy {
                             async_dot(p, v, sum.use_acc(has_earlier));
@@ -239,7 +263,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                     add(Range { start: 0, end: early_keys }, has_sum);
                     if let Some(late) = &mut late_probs {
                         let _ = late.wait();
-                        add(Range { start: early_keys, end: KEYS }, val(true));
+                        add(Range { start: early_keys, end: keys }, val(true));
                     }
                     if behind.left == 0 {
                         sum.commit();
@@ -250,7 +274,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 }
                 if ahead.exists() {
                     let (k, q, s) = (rest.wait(), own_queries.wait(), scores.claim());
-                    async_dot(*q, local_trans(*k), s.use_acc(false));
+                    async_dot(*q, local_trans(subslice(*k, 0, head_dim)), s.use_acc(false));
                     s.commit();
                     if ahead.left == 0 {
                         q.commit();
@@ -271,7 +295,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
     }
 
     fn softmax(self, half: I32) {
-        let (halves, rules) = (self.config.halves(), self.tiles.rules);
+        let (halves, keys, rules) = (self.config.halves(), self.config.keys, self.tiles.rules);
         let mut normalisers = self.normalisers.lane(half, halves).producer();
         let mut rows = Rows {
             softmax: Normaliser::new(rules, HALF_ROWS),
@@ -290,9 +314,9 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 self.weigh(&mut rows, (mask, block), scores, entry < work.last);
                 entry -= 1;
                 if self.registers.peels {
-                    let [_, hides_end] = mask.hides(entry, KEYS);
+                    let [_, hides_end] = mask.hides(entry, keys);
                     let lowest =
-                        select(hides_end, i32::MAX, mask.lowest_whole(KEYS).max(work.lowest));
+                        select(hides_end, i32::MAX, mask.lowest_whole(keys).max(work.lowest));
                     while entry >= lowest {
                         let scores = mask.in_units(local_load(*rows.scores.wait()));
                         self.weigh(
@@ -319,24 +343,24 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         scores: Tile<f32>,
         has_earlier: Bool,
     ) {
-        let BlackwellConfig { lazy_rescale, polynomial, early_keys, .. } = self.config;
+        let BlackwellConfig { lazy_rescale, polynomial, keys, early_keys, .. } = self.config;
         let factor = rows.softmax.raise(scores, if lazy_rescale { RESCALE_SLACK } else { 0.0 });
         if has_earlier {
             rows.factors.claim().write(factor);
         }
         let slot = rows.probs.claim();
-        let write = |softmax: &mut Normaliser, first: usize, keys: usize| {
-            for first in (first..first + keys).step_by(RUN) {
+        let write = |softmax: &mut Normaliser, first: usize, count: usize| {
+            for first in (first..first + count).step_by(RUN) {
                 let scores = scores.slice([0, first], [HALF_ROWS, RUN]);
                 let exp2 = |x| exp2_partly_by_polynomial(x, polynomial);
-                let probs = softmax.probs((mask, block * KEYS + first), scores, exp2);
+                let probs = softmax.probs((mask, block * keys + first), scores, exp2);
                 local_store(subslice(*slot, first, RUN), probs.to());
             }
         };
         write(&mut rows.softmax, 0, early_keys);
         slot.publish();
         if let Some(late) = &mut rows.late_probs {
-            write(&mut rows.softmax, early_keys, KEYS - early_keys);
+            write(&mut rows.softmax, early_keys, keys - early_keys);
             late.claim().publish();
         }
     }
@@ -345,8 +369,8 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let (mut factors, mut normalisers) = (self.factors.consumer(), self.normalisers.consumer());
         let (mut sums, mut probs) = (self.sums.consumer(), self.probs.producer());
         let (mut outputs, mut open_sums) = (self.outputs.producer(), self.sums.producer());
-        let (BlackwellConfig { head_dim, .. }, halves) = (self.config, self.config.halves());
-        let slots = head_dim / STAGED;
+        let (BlackwellConfig { value_dim, .. }, halves) = (self.config, self.config.halves());
+        let slots = value_dim / self.config.staging.1;
         for _ in val(0)..halves {
             probs.claim().publish();
         }
@@ -354,7 +378,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             for _ in 0..(work.last - work.lowest) * halves {
                 let (factor, sum) = (local_load(*factors.wait()), *open_sums.claim());
                 if (factor < 1.0).any_in_warp() {
-                    for column in (0..head_dim).step_by(SLICE) {
+                    for column in (0..value_dim).step_by(SLICE) {
                         let slice = subslice(sum, column, SLICE);
                         local_store(slice, local_load(slice) * factor);
                     }
@@ -378,13 +402,12 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
     }
 
     fn store(self) {
-        let (mut outputs, head_dim) = (self.outputs.consumer(), self.config.head_dim);
+        let BlackwellConfig { value_dim, staging: (_, staged), .. } = self.config;
+        let mut outputs = self.outputs.consumer();
         for work in self.tiles.each() {
-            for slot in val(0)..self.config.halves() * head_dim / STAGED {
-                let (half, column) = (slot * STAGED / head_dim, slot * STAGED % head_dim);
-                outputs
-                    .wait()
-                    .store(self.tensors.out, work.out.at(work.first + half * HALF_ROWS, column));
+            for slot in val(0)..self.config.halves() * value_dim / staged {
+                let corner = (slot * staged / value_dim * HALF_ROWS, slot * staged % value_dim);
+                self.division.store_output(self.tensors, outputs.wait(), (work, corner));
             }
         }
     }
@@ -404,8 +427,8 @@ struct Step {
 
 #[tlx::device]
 impl Step {
-    fn none(problem: Problem) -> Self {
-        let (work, idle, was_idle) = (Work::end(problem), val(0), val(0));
+    fn none(reader: &Reader) -> Self {
+        let (work, idle, was_idle) = (reader.end(), val(0), val(0));
         Self { is_first: val(false), left: val(-1), work, idle, was_idle }
     }
 

@@ -15,6 +15,7 @@
 
 use tlx::*;
 
+use super::division::Division;
 use super::normaliser::Normaliser;
 use super::warpgroup::{WARPGROUP_ROWS, Warpgroup};
 use super::{RESCALE_SLACK, Tensors};
@@ -27,8 +28,9 @@ use crate::{Pass, Problem, Schedule, Variant};
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct HopperConfig {
-    /// The length of a query, a key and a value.
+    /// The length of a query and a key.
     pub head_dim: usize,
+    pub value_dim: usize,
     /// Warpgroups of 64 queries in a tile: 2 or 3.
     pub warpgroups: usize,
     /// Keys in a block.
@@ -49,18 +51,28 @@ pub struct HopperConfig {
 impl HopperConfig {
     /// The fastest known choices.
     pub fn new(head_dim: usize) -> Self {
-        let (warpgroups, keys, stages) = match head_dim {
-            ..=64 => (3, 96, [4, 4]),
-            65..=128 => (2, 128, [2, 2]),
-            _ => (2, 64, [2, 2]),
+        Self::with_dims([head_dim; 2])
+    }
+
+    /// The same for keys and values of different lengths.
+    pub fn with_dims([head_dim, value_dim]: [usize; 2]) -> Self {
+        let (warpgroups, keys, stages, staged_columns) = match (head_dim, value_dim) {
+            (..=32, ..=32) => (3, 128, [4, 4], value_dim),
+            (..=64, ..=64) => (3, 96, [4, 4], value_dim),
+            (..=128, ..=128) => (2, 128, [2, 2], value_dim),
+            (..=192, ..=128) => (2, 128, [2, 2], 64),
+            (..=192, ..=192) => (2, 96, [2, 2], 64),
+            (..=256, _) => (2, 64, [2, 2], 128),
+            _ => (2, 32, [2, 1], 64),
         };
         Self {
             head_dim,
+            value_dim,
             warpgroups,
             keys,
             stages,
             queries_in_registers: head_dim <= 128,
-            staged_columns: head_dim.min(128),
+            staged_columns,
             lazy_rescale: true,
             ping_pong: true,
         }
@@ -95,21 +107,24 @@ pub fn hopper<T: Half, V: Variant>(
     problem: Problem,
     variant: V,
     schedule: Schedule,
+    division: Division<T>,
 ) {
-    let HopperConfig { head_dim, warpgroups, keys: block, stages, .. } = *config;
+    let HopperConfig { head_dim, value_dim, warpgroups, keys: block, stages, .. } = *config;
     let (rows, readers) = (warpgroups * WARPGROUP_ROWS, warpgroups + 3);
     let tiling =
         Tiling { pass: Pass::Forward, rows, block, head_dim, readers, launch_control: false };
-    let tiles = Tiles::new(problem, variant, schedule, tiling);
+    export_constant("value_dim", value_dim);
+    let tiles = division.tiles((problem, variant, schedule), tiling);
     let registers = Registers::new(config, tiles.rules.features);
     let pipeline = Pipeline {
         config: *config,
         registers,
         tensors,
+        division,
         tiles,
         queries: Ring::new(local_alloc([WARPGROUP_ROWS, head_dim], warpgroups), 1),
         keys: Ring::new(local_alloc([block, head_dim], stages[0]), warpgroups),
-        values: Ring::new(local_alloc([block, head_dim], stages[1]), warpgroups),
+        values: Ring::new(local_alloc([block, value_dim], stages[1]), warpgroups),
         outputs: Ring::new(local_alloc([WARPGROUP_ROWS, config.staged_columns], warpgroups), 1),
         ping_pong: alloc_named_barriers(warpgroups, 2 * 128),
     };
@@ -128,6 +143,7 @@ struct Pipeline<T: Half, V> {
     config: HopperConfig,
     registers: Registers,
     tensors: Tensors<T>,
+    division: Division<T>,
     tiles: Tiles<V>,
     queries: Ring<Buffers<T>>,
     keys: Ring<Buffers<T>>,
@@ -143,11 +159,9 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let mut is_tile = val(true);
         while is_tile {
             let work = tiles.next();
-            for warpgroup in 0..self.config.warpgroups {
-                queries.load(
-                    self.tensors.q,
-                    work.q().at(work.first.max(0) + warpgroup * WARPGROUP_ROWS, 0),
-                );
+            for warpgroup in val(0)..self.config.warpgroups {
+                let rows = (work, warpgroup * WARPGROUP_ROWS);
+                self.division.load_queries(self.tensors, queries.acquire(), rows);
             }
             is_tile = work.is_tile();
         }
@@ -186,7 +200,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let mut probs = probs.to::<T>();
         while work.is_tile() {
             let mask = self.tiles.mask(work, offset, WARPGROUP_ROWS);
-            let mut output = zeros([WARPGROUP_ROWS, config.head_dim]);
+            let mut output = zeros([WARPGROUP_ROWS, config.value_dim]);
             for entry in (work.lowest..work.last).rev() {
                 let block = self.block(work, entry);
                 let (scores, product) = warpgroup.step(queries, probs, output);
@@ -209,7 +223,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             let (next_softmax, next_probs) = self.start_tile(work, offset, scores);
             let output = (product.wait() * normaliser).to::<T>();
             (softmax, probs) = (next_softmax, next_probs.to());
-            for column in (0..config.head_dim).step_by(config.staged_columns) {
+            for column in (0..config.value_dim).step_by(config.staged_columns) {
                 let slot = outputs.acquire();
                 slot.write(output.slice([0, column], slot.shape()));
             }
@@ -230,14 +244,14 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
     }
 
     fn store(self) {
-        let HopperConfig { head_dim, warpgroups, staged_columns, .. } = self.config;
+        let HopperConfig { value_dim, warpgroups, staged_columns, .. } = self.config;
         let mut lanes =
             Vec::from_iter((0..warpgroups).map(|id| self.outputs.lane(id, warpgroups).consumer()));
         for work in self.tiles.each() {
             for warpgroup in 0..warpgroups {
-                for column in (0..head_dim).step_by(staged_columns) {
-                    let at = work.out.at(work.first + warpgroup * WARPGROUP_ROWS, column);
-                    lanes[warpgroup].wait().store(self.tensors.out, at);
+                for column in (val(0)..value_dim).step_by(staged_columns) {
+                    let at = (work, (val(warpgroup * WARPGROUP_ROWS), column));
+                    self.division.store_output(self.tensors, lanes[warpgroup].wait(), at);
                 }
             }
         }

@@ -4,6 +4,7 @@
 //! axis; one CTA for each SM is fastest.
 
 mod blackwell;
+mod division;
 mod hopper;
 pub(crate) mod normaliser;
 pub(crate) mod warpgroup;
@@ -33,7 +34,8 @@ pub(crate) struct Tensors<T: Factor, O: Element = T> {
 impl<T: Factor, O: Element> Tensors<T, O> {
     /// Writes the LSE of a tile's rows, from `offset` on.
     pub fn store_lse(self, work: Work, offset: I32, lse: Tile<f32>) {
-        let rows = work.first + offset + arange(lse.shape()[0]).expand_dims(1);
-        (self.lse + (work.statistics + rows)).store_masked(lse, rows < work.out.len);
+        let (member, query) = work.locate(offset + arange(lse.shape()[0]).expand_dims(1));
+        let at = work.statistics + member * work.out.extent + work.first + query;
+        (self.lse + at).store_masked(lse, work.first + query < work.out.len);
     }
 }

@@ -73,7 +73,7 @@ pub(crate) fn with_sink<V: Variant>(
     (factor, lse): (Tile<f32>, Tile<f32>),
 ) -> (Tile<f32>, Tile<f32>) {
     let Some(sink) = mask.rules.variant.sink(mask.sequence) else { return (factor, lse) };
-    let sink = select(mask.is_padding, f32::NEG_INFINITY, sink);
+    let sink = select(mask.lacks_sink, f32::NEG_INFINITY, sink);
     let max = lse.max(sink).max(f32::MIN);
     let (share, sunk) = (((lse - max) * LOG2_E).exp2(), ((sink - max) * LOG2_E).exp2());
     let sum = share + sunk;

@@ -52,16 +52,19 @@ pub fn sparse_kernels<T: Half, V: Variant>(name: &str, head_dim: usize) -> Vec<M
 /// A kernel of [`catalogue::dense`], and its companions.
 fn dense<T: Half, V: Variant>(entry @ (key, arch): &Entry) -> Vec<Member> {
     let (head_dim, is_hopper) = (head_dim(key), *arch == Arch::Sm90a);
+    let dims = [head_dim, key.value_dim.unwrap_or(head_dim)];
     let rows =
         if is_hopper { RowsConfig::hopper(head_dim) } else { RowsConfig::blackwell(head_dim) };
     let kernel = match (key.role, arch) {
         (Role::Forward, Arch::Sm90a) => {
-            forward::hopper::<T, V>(&forward::HopperConfig::new(head_dim))
+            forward::hopper::<T, V>(&forward::HopperConfig::with_dims(dims))
         }
         (Role::Forward, Arch::Sm103a) => {
-            forward::blackwell::<T, V>(&forward::BlackwellConfig::ultra(head_dim))
+            forward::blackwell::<T, V>(&forward::BlackwellConfig::ultra(dims))
         }
-        (Role::Forward, _) => forward::blackwell::<T, V>(&forward::BlackwellConfig::new(head_dim)),
+        (Role::Forward, _) => {
+            forward::blackwell::<T, V>(&forward::BlackwellConfig::with_dims(dims))
+        }
         (Role::Backward, Arch::Sm90a) => {
             backward::hopper::<T, V>(&backward::HopperConfig::new(head_dim))
         }

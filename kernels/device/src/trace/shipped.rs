@@ -6,7 +6,7 @@ use tlx_catalogue::{ALIBI, Companion, Entry, MIXTURE, Role, SOFT_CAP, Scaling};
 
 use super::{Member, dense, fp8, head_dim, member, sparse};
 use crate::variants::{Alibi, Mixture, SoftCap};
-use crate::{Plain, Variant, backward, block, guard, low_precision, strided};
+use crate::{Plain, Variant, backward, block, guard, low_precision, merge, strided};
 
 /// A kernel of [`tlx_catalogue::shipped`], and its companions.
 pub fn shipped(entry @ (key, _): &Entry) -> Vec<Member> {
@@ -38,6 +38,8 @@ fn of_halves<T: Half>(entry @ (key, arch): &Entry) -> Vec<Member> {
         Role::Pool => crate::sparse::pool::<T>(),
         Role::Select => crate::sparse::select_blocks(),
         Role::Mark => crate::sparse::mark(),
+        Role::Merge => merge::merge::<T>(),
+        Role::MergeBackward => merge::merge_backward::<T>(),
         Role::Guard => guard::offsets(),
         Role::Sign => strided::change_sign(),
         _ => return of_flash_attention::<T>(entry),

@@ -1,0 +1,187 @@
+//! Joins attention over parts of the keys, in the order of the parts.
+//!
+//! With the weights `w[i] = exp(lse[i] - lse)`, the whole output is `Σ w[i] out[i]`. A CTA takes 16
+//! rows, where a row is one head of one query.
+
+use std::f32::consts::{LN_2, LOG2_E};
+
+use tlx::*;
+
+use crate::schedule::div_rem;
+
+/// The parts that have launch arguments of their own.
+const PARTS: usize = 8;
+const ROWS: usize = 16;
+const COLUMNS: usize = 64;
+
+/// Addresses, and which of them exist.
+struct Vectors<T>(PtrTile<T>, Tile<bool>);
+
+impl<T: Half> Vectors<T> {
+    fn load(self) -> Tile<T> {
+        self.0.load_masked(self.1, zeros::<T>([1, 1]))
+    }
+
+    fn store(self, tile: Tile<T>) {
+        self.0.store_masked(tile, self.1);
+    }
+}
+
+/// The sizes of each part. Its output is contiguous `[batch, queries, heads, columns]` and aligned to
+/// 16 bytes, and its LSE is contiguous `[batch, heads, queries]`.
+#[derive(Clone, Copy, Parameter, State)]
+pub struct Extents {
+    parts: I32,
+    /// Of all sequences and heads.
+    rows: I32,
+    queries: I32,
+    heads: I32,
+    /// A multiple of 8.
+    columns: I32,
+}
+
+/// Up to 8 outputs with their LSEs, or their gradients.
+#[derive(Clone, Copy, Parameter, State)]
+pub struct Parts<T: Half> {
+    outs: [Ptr<T>; PARTS],
+    lses: [Ptr<f32>; PARTS],
+}
+
+/// The rows of a CTA.
+#[derive(Clone, Copy, State)]
+struct Rows {
+    extents: Extents,
+    index: Tile<i32>,
+    /// Its batch, query and head.
+    place: [Tile<i32>; 3],
+}
+
+#[tlx::device]
+impl Rows {
+    fn new(extents: Extents, tile: I32) -> Self {
+        export_constant("tile_rows", ROWS);
+        let index = (tile * ROWS + arange(ROWS).expand_dims(1)).to::<u32>();
+        let [heads, queries] = [extents.heads, extents.queries].map(|it| it.to::<u32>());
+        let (token, batch) = (index / heads, index / heads / queries);
+        let place = [batch, token - batch * queries, index - token * heads].map(Tile::to);
+        Self { extents, index: index.to(), place }
+    }
+
+    fn exist(self) -> Tile<bool> {
+        self.index < self.extents.rows
+    }
+
+    fn statistics(self, lse: Ptr<f32>) -> PtrTile<f32> {
+        let ([batch, query, head], Extents { heads, queries, .. }) = (self.place, self.extents);
+        lse + ((batch * heads + head) * queries + query)
+    }
+
+    /// The 64 columns from `first` on, and which of them exist.
+    fn columns(self, first: I32) -> (Tile<i32>, Tile<bool>) {
+        let columns = first + arange(COLUMNS).expand_dims(0);
+        (columns, self.exist() & (columns < self.extents.columns))
+    }
+
+    /// Those columns of a contiguous tensor, if it `is_given`.
+    fn vectors<T: Half>(self, tensor: Ptr<T>, first: I32, is_given: Bool) -> Vectors<T> {
+        let (columns, exist) = self.columns(first);
+        let starts = self.index.to::<i64>() * self.extents.columns.to::<i64>();
+        Vectors(tensor + starts + columns, exist & is_given)
+    }
+
+    /// A part's LSE. flash-attn's is `inf` for a row that sees no key.
+    fn lse(self, lse: Ptr<f32>, is_given: Bool) -> Tile<f32> {
+        let lse = self.statistics(lse).load_masked(self.exist() & is_given, f32::NEG_INFINITY);
+        select(lse == f32::INFINITY, f32::NEG_INFINITY, lse)
+    }
+}
+
+/// `exp(x - max)`, with the difference first, so that a large LSE loses no bit.
+fn weight(lse: Tile<f32>, max: Tile<f32>) -> Tile<f32> {
+    ((lse - max) * LOG2_E).exp2()
+}
+
+/// The factor that makes weights of this `sum` add up to 1, or 0 if the row sees no key.
+fn normaliser(sum: Tile<f32>) -> Tile<f32> {
+    select(sum.eq(0.0), 0.0, sum.recip())
+}
+
+/// Writes the whole `out`, whose first three axes have `out_strides`, and `lse`. The grid has a CTA for
+/// each 64 columns of each 16 rows. Any part after the eighth lies 8 parts' sizes behind the eighth
+/// before it.
+#[tlx::kernel]
+pub fn merge<T: Half>(
+    parts: Parts<T>,
+    out: Ptr<T>,
+    out_strides: [I64; 3],
+    lse: Ptr<f32>,
+    extents: Extents,
+) {
+    export_constant("tile_columns", COLUMNS);
+    let (tile, slice) = div_rem(program_id(0), extents.columns.div_ceil(COLUMNS));
+    let (rows, column) = (Rows::new(extents, tile), slice * COLUMNS);
+    let (mut max, mut sum) = (full([ROWS, 1], f32::MIN), zeros::<f32>([ROWS, 1]));
+    let mut total = zeros::<f32>([ROWS, COLUMNS]);
+    for first in (0..extents.parts).step_by(PARTS) {
+        let earlier_rows = first.to::<i64>() * extents.rows.to::<i64>();
+        let loaded = Vec::from_iter((0..PARTS).map(|part| {
+            let is_given = first + part < extents.parts;
+            let out = parts.outs[part] + earlier_rows * extents.columns.to::<i64>();
+            let lse = rows.lse(parts.lses[part] + earlier_rows, is_given);
+            (lse, rows.vectors(out, column, is_given).load())
+        }));
+        let raised = loaded.iter().fold(max, |max, (lse, _)| max.max(*lse));
+        let shrinkage = weight(max, raised);
+        (max, sum, total) = (raised, sum * shrinkage, total * shrinkage);
+        for (lse, out) in loaded {
+            sum += weight(lse, max);
+            total = out.to::<f32>().mul_add(weight(lse, max), total);
+        }
+    }
+    let (columns, exist) = rows.columns(column);
+    let along = |axis: usize| rows.place[axis].to::<i64>() * out_strides[axis];
+    let to = out + (along(0) + along(1) + along(2)) + columns;
+    Vectors(to, exist).store((total * normaliser(sum)).to::<T>());
+    rows.statistics(lse).store_masked(sum.log2().mul_add(LN_2, max), rows.exist() & (slice == 0));
+}
+
+/// The gradients of up to 8 parts, from `dout` and from `dlse`, which may be null. With
+/// `g[i] = dout · out[i]`, they are `w[i] dout` and `w[i] (dlse + g[i] - Σ w[j] g[j])`. The grid has a
+/// CTA for each 16 rows.
+#[tlx::kernel]
+pub fn merge_backward<T: Half>(
+    parts: Parts<T>,
+    dout: Ptr<T>,
+    dlse: Ptr<f32>,
+    douts: [Ptr<T>; PARTS],
+    dlses: [Ptr<f32>; PARTS],
+    extents: Extents,
+) {
+    let rows = Rows::new(extents, program_id(0));
+    let is_given = |part: usize| extents.parts > part;
+    let lses =
+        std::array::from_fn::<_, PARTS, _>(|part| rows.lse(parts.lses[part], is_given(part)));
+    let dlse = rows.statistics(dlse).load_masked(rows.exist() & !dlse.is_null(), 0.0);
+    let max = lses.into_iter().fold(full([ROWS, 1], f32::MIN), Tile::max);
+    let weights = lses.map(|lse| weight(lse, max));
+    let factor = normaliser(weights.into_iter().fold(zeros([ROWS, 1]), |sum, it| sum + it));
+    let weights = weights.map(|weight| weight * factor);
+    let mut products = [zeros::<f32>([ROWS, 1]); PARTS];
+    for column in (0..extents.columns).step_by(COLUMNS) {
+        let load = |tensor, is_given| rows.vectors::<T>(tensor, column, is_given).load();
+        let dout = load(dout, val(true)).to::<f32>();
+        let outs = Vec::from_iter((0..PARTS).map(|part| load(parts.outs[part], is_given(part))));
+        for part in 0..PARTS {
+            if is_given(part) {
+                products[part] += (dout * outs[part].to::<f32>()).reduce_sum(1);
+                rows.vectors(douts[part], column, val(true))
+                    .store((dout * weights[part]).to::<T>());
+            }
+        }
+    }
+    let shared = (0..PARTS).fold(dlse, |rest, part| rest - weights[part] * products[part]);
+    for part in 0..PARTS {
+        let gradient = weights[part] * (products[part] + shared);
+        rows.statistics(dlses[part]).store_masked(gradient, rows.exist() & is_given(part));
+    }
+}

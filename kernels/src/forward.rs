@@ -68,7 +68,9 @@ impl<'a> Pass<'a> {
         let (kernel, plan) = (problem.forward_kernel(device)?, problem.options().plan);
         check_centres(problem, &kernel)?;
         plan.map_or(Ok(()), |plan| plan.check(device, problem, kernel.tile_rows))?;
-        let division = Division::of(device, problem, &kernel)?;
+        let kernels =
+            Vec::from_iter([kernel].into_iter().chain(problem.smaller_tiles(device, &kernel)?));
+        let (kernel, division) = Division::choose(device, problem, &kernels)?;
         let work =
             Work { side: problem.out, division, is_backward: false, plan, takes_turns: false };
         let (schedule, lists) =

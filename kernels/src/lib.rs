@@ -13,6 +13,7 @@ mod checks;
 mod contract;
 mod division;
 mod forward;
+mod forward_time;
 mod guard;
 mod library;
 mod merge;

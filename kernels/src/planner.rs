@@ -23,6 +23,13 @@ impl<'a> Problem<'a> {
         }
     }
 
+    /// The `usual` forward kernel's counterpart with smaller tiles, if it has one.
+    pub fn smaller_tiles(&self, device: &Device, usual: &Build) -> Result<Option<Build<'a>>> {
+        let found = self.find_pass(Role::ForwardSmall, self.wanted(device)?);
+        let variant = |build: &Build| build.key().map(|key| key.variant.clone());
+        Ok(found.filter(|small| variant(small) == variant(usual)))
+    }
+
     pub fn backward_kernel(&self, device: &Device) -> Result<Build<'a>> {
         let (options, wanted) = (self.options(), self.wanted(device)?);
         let kernel = match options.backward_kernel {

@@ -70,7 +70,9 @@ impl<'a> Schedule<'a> {
         let section_tiles = match (work.is_backward, has_few_heads) {
             (true, true) => clusters / 2,
             (true, false) => 2 * clusters,
-            (false, _) => division::section_tiles(problem, build).min(tiles as usize) as u32,
+            (false, _) => {
+                division::section_tiles(problem, build, clusters).min(tiles as usize) as u32
+            }
         };
         Ok(Self {
             scheduler,

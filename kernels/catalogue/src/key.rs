@@ -30,6 +30,8 @@ pub struct KernelKey {
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     Forward,
+    /// A forward pass with fewer queries in a tile, which fits some lengths better.
+    ForwardSmall,
     /// Writes dK and dV, and adds dQ to sums in `f32`.
     Backward,
     /// A backward pass in which two CTAs share each tile.
@@ -155,13 +157,16 @@ impl Role {
 
     /// Whether it is a pipeline of flash attention, which applies a variant.
     pub fn is_pass(self) -> bool {
-        matches!(self, Self::Forward | Self::Backward | Self::BackwardPair | Self::BackwardShort)
+        use Role::*;
+
+        matches!(self, Forward | ForwardSmall | Backward | BackwardPair | BackwardShort)
     }
 
     /// Its words in a kernel's name.
     pub fn name(self) -> &'static str {
         match self {
             Self::Forward | Self::BlockForward(_) => "forward",
+            Self::ForwardSmall => "forward_small",
             Self::Backward | Self::BlockBackward(_) => "backward",
             Self::BackwardPair => "backward_pair",
             Self::BackwardShort => "backward_short",

@@ -31,6 +31,9 @@ pub fn dense(variant: Option<&str>, dtype: Dtype, head_dim: usize) -> Vec<Entry>
     // Each card has a forward tuning of its own.
     let blackwell = if variant.is_some() { &[Sm100f][..] } else { &[Sm100a, Sm103a] };
     add(Forward, &[Sm90a, blackwell[0], Sm103a]);
+    if head_dim <= 64 {
+        add(ForwardSmall, &[Sm90a]);
+    }
     add(Backward, &[&[Sm90a], blackwell].concat());
     if head_dim == 128 {
         add(BackwardPair, blackwell);

@@ -31,6 +31,8 @@ pub struct HopperConfig {
     /// The length of a query and a key.
     pub head_dim: usize,
     pub value_dim: usize,
+    /// Buffers are padded to a multiple of this many columns, as TMA is slow to move short runs.
+    pub padding: usize,
     /// Warpgroups of 64 queries in a tile: 2 or 3.
     pub warpgroups: usize,
     /// Keys in a block.
@@ -59,23 +61,31 @@ impl HopperConfig {
         let (warpgroups, keys, stages, staged_columns) = match (head_dim, value_dim) {
             (..=32, ..=32) => (3, 128, [4, 4], value_dim),
             (..=64, ..=64) => (3, 96, [4, 4], value_dim),
+            (..=96, ..=96) => (2, 128, [3, 3], value_dim),
             (..=128, ..=128) => (2, 128, [2, 2], value_dim),
-            (..=192, ..=128) => (2, 128, [2, 2], 64),
-            (..=192, ..=192) => (2, 96, [2, 2], 64),
+            (..=192, ..=128) => (2, 96, [2, 2], value_dim),
+            (..=160, ..=160) => (2, 96, [2, 2], value_dim),
+            (..=192, ..=192) => (2, 64, [3, 3], 96),
             (..=256, _) => (2, 64, [2, 2], 128),
             _ => (2, 32, [2, 1], 64),
         };
         Self {
             head_dim,
             value_dim,
+            padding: 32,
             warpgroups,
             keys,
             stages,
-            queries_in_registers: head_dim <= 128,
+            queries_in_registers: head_dim <= 192,
             staged_columns,
             lazy_rescale: true,
             ping_pong: true,
         }
+    }
+
+    /// Tiles of 128 queries, for a head dim whose usual ones have more.
+    pub fn small(dims: [usize; 2]) -> Self {
+        Self { warpgroups: 2, keys: 128, ..Self::with_dims(dims) }
     }
 }
 
@@ -116,6 +126,8 @@ pub fn hopper<T: Half, V: Variant>(
     export_constant("value_dim", value_dim);
     let tiles = division.tiles((problem, variant, schedule), tiling);
     let registers = Registers::new(config, tiles.rules.features);
+    let [head_dim, value_dim, staged_columns] =
+        [head_dim, value_dim, config.staged_columns].map(|it| it.next_multiple_of(config.padding));
     let pipeline = Pipeline {
         config: *config,
         registers,
@@ -125,7 +137,7 @@ pub fn hopper<T: Half, V: Variant>(
         queries: Ring::new(local_alloc([WARPGROUP_ROWS, head_dim], warpgroups), 1),
         keys: Ring::new(local_alloc([block, head_dim], stages[0]), warpgroups),
         values: Ring::new(local_alloc([block, value_dim], stages[1]), warpgroups),
-        outputs: Ring::new(local_alloc([WARPGROUP_ROWS, config.staged_columns], warpgroups), 1),
+        outputs: Ring::new(local_alloc([WARPGROUP_ROWS, staged_columns], warpgroups), 1),
         ping_pong: alloc_named_barriers(warpgroups, 2 * 128),
     };
     async_tasks(|| {
@@ -192,7 +204,8 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let rings = [self.queries, self.keys, self.values];
         let ping_pong = config.ping_pong.then_some(self.ping_pong);
         let mut warpgroup =
-            Warpgroup::new(rings, ping_pong, (id, config.warpgroups), self.registers.holds_queries);
+            Warpgroup::new(rings, ping_pong, (id, config.warpgroups), self.registers.holds_queries)
+                .with_dims([config.head_dim, config.value_dim]);
         let mut tiles = self.tiles.reader();
         let mut outputs = self.outputs.lane(id, config.warpgroups).producer();
         let (mut work, mut queries) = (tiles.next(), warpgroup.take_queries());
@@ -225,7 +238,9 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             (softmax, probs) = (next_softmax, next_probs.to());
             for column in (0..config.value_dim).step_by(config.staged_columns) {
                 let slot = outputs.acquire();
-                slot.write(output.slice([0, column], slot.shape()));
+                let staged = subslice(*slot, 0, config.staged_columns);
+                local_store(staged, output.slice([0, column], staged.shape()));
+                slot.publish();
             }
         }
         warpgroup.finish();

@@ -13,6 +13,8 @@ pub(crate) struct Warpgroup<T: Factor> {
     pub keys: Consumer<Buffers<T>>,
     pub values: Consumer<Buffers<T>>,
     queries_in_registers: bool,
+    /// The columns in use of queries and keys, and of values, if their buffers have more.
+    dims: [Option<usize>; 2],
     /// Whether this warpgroup takes the first turn, and whether the last.
     ends: [Bool; 2],
     /// The ping-pong barriers that start this warpgroup's turn and the next one's.
@@ -46,14 +48,20 @@ impl<T: Factor> Warpgroup<T> {
             keys: keys.consumer(),
             values: values.consumer(),
             queries_in_registers,
+            dims: [None; 2],
             ends: [id == 0, next == 0],
             ping_pong: ping_pong.map(|ping_pong| (ping_pong[id], ping_pong[next])),
         }
     }
 
+    /// Multiplies only the first columns of padded buffers.
+    pub fn with_dims(self, dims: [usize; 2]) -> Self {
+        Self { dims: dims.map(Some), ..self }
+    }
+
     pub fn take_queries(&mut self) -> Queries<T> {
         let slot = self.queries.wait();
-        let rows = Resident::new(*slot, self.queries_in_registers);
+        let rows = Resident::new(in_use(*slot, self.dims[0]), self.queries_in_registers);
         if self.queries_in_registers {
             slot.release();
         }
@@ -63,7 +71,7 @@ impl<T: Factor> Warpgroup<T> {
     /// The scores before the first step. Warpgroup 0 then gets the first turn.
     pub fn first_scores(&mut self, queries: Queries<T>) -> Tile<f32> {
         let keys = self.keys.wait();
-        let scores = async_dot_wait(0, queries.rows.dot(*keys));
+        let scores = async_dot_wait(0, queries.rows.dot(in_use(*keys, self.dims[0])));
         keys.release();
         if self.ends[1] {
             self.pass_turn();
@@ -80,9 +88,9 @@ impl<T: Factor> Warpgroup<T> {
     ) -> (Tile<f32>, Product<T>) {
         let keys = self.keys.wait();
         self.await_turn();
-        let scores = queries.rows.dot(*keys);
+        let scores = queries.rows.dot(in_use(*keys, self.dims[0]));
         let values = self.values.wait();
-        let output = async_dot(probs, *values, output);
+        let output = async_dot(probs, in_use(*values, self.dims[1]), output);
         self.pass_turn();
         let scores = async_dot_wait(1, scores);
         keys.release();
@@ -107,6 +115,10 @@ impl<T: Factor> Warpgroup<T> {
             named_barrier_arrive(theirs);
         }
     }
+}
+
+fn in_use<T: Factor>(view: Smem<T>, columns: Option<usize>) -> Smem<T> {
+    columns.map_or(view, |columns| subslice(view, 0, columns))
 }
 
 #[tlx::device]

@@ -39,6 +39,7 @@ mod descriptor;
 mod dot;
 mod element;
 mod frames;
+mod grid_dependency;
 mod inline;
 mod iterator;
 mod layout;
@@ -104,6 +105,7 @@ pub use dot::{
     async_dot_scaled, async_dot_wait, tcgen05_commit, tmem_copy,
 };
 pub use element::{Element, Float, Half, Int, Narrow, e2m1x2, e2m3, e3m2, e4m3, e5m2, e8m0};
+pub use grid_dependency::{gdc_launch_dependents, gdc_wait};
 pub use inline::{Asm, inline_asm_elementwise, map_elementwise, opaque, reduce};
 pub use iterator::{DeviceIter, DeviceIterator};
 pub use layout::{

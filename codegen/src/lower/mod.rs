@@ -266,6 +266,8 @@ impl<'a, 'c> Lowering<'a, 'c> {
             Op::TaskBarrier => self.task_barrier(),
             Op::ClusterBarrier => self.cluster_barrier(),
             Op::Fence(fence) => self.fence_with_copies(fence),
+            Op::GridDependencyWait => self.e.run("nvvm.griddepcontrol.wait", &[]),
+            Op::LaunchDependents => self.e.run("nvvm.griddepcontrol.launch.dependents", &[]),
             Op::Tasks(_) => self.dispatch(),
             _ => unreachable!("the target refuses `{}` or lowers it", op.mnemonic()),
         }

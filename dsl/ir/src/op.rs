@@ -220,6 +220,10 @@ pub enum Op {
     /// Waits for all the warps of all the CTAs of the cluster.
     ClusterBarrier,
     Fence(Fence),
+    /// Waits for the kernel before this one.
+    GridDependencyWait,
+    /// Lets the kernel after this one start.
+    LaunchDependents,
 
     /// Gives what the chosen block yields.
     If {
@@ -357,6 +361,7 @@ impl Op {
             match op {
                 Op::Constant(..) | Op::ProgramId(_) | Op::NumPrograms(_) | Op::ReplicaId
                 | Op::Arange(_) | Op::DescriptorStoreWait(_) | Op::TaskBarrier | Op::Fence(_)
+                | Op::GridDependencyWait | Op::LaunchDependents
                 | Op::ClusterRank | Op::ClusterBarrier | Op::Tasks(_) => vec![],
                 Op::Unary(_, a) | Op::Cast(a, _) | Op::Bitcast(a, _) | Op::Broadcast(a, _)
                 | Op::Reshape(a, _) | Op::Slice { tile: a, .. } | Op::Reduce { tile: a, .. }

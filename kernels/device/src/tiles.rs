@@ -161,6 +161,8 @@ impl<V: Variant> Tiles<V> {
             }
             index = claims.next();
         }
+        // No sooner, or the guard would hold on to a multiprocessor that was left free.
+        gdc_launch_dependents();
         self.message.send(self.message.end(), mailbox.acquire());
     }
 

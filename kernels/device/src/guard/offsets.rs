@@ -25,7 +25,7 @@ struct Expected {
     covered: [I32; 2],
 }
 
-/// Its grid is one CTA.
+/// Its grid is one CTA. It may start while the pass still runs, since that writes nothing that it reads.
 #[tlx::kernel]
 pub fn offsets(alarm: Alarm, expected: Expected, problem: Problem) {
     num_warps(WARPS);
@@ -34,6 +34,8 @@ pub fn offsets(alarm: Alarm, expected: Expected, problem: Problem) {
         complaints = complaints.max(expected.complaints(problem, first + arange(LANES)));
     }
     let worst = complaints.reduce_max(0).item();
+    // Even with nothing to spoil it must not end first, as later work waits only for it.
+    gdc_wait();
     if worst > 0 {
         raise(alarm.alarm_word, worst);
         let concerns_all = (worst >> 40) > PLAN;

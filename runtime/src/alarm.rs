@@ -1,12 +1,14 @@
 //! Words in host memory through which a kernel complains about an argument, with no trap and no wait.
 
+use std::iter;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tlx_abi::Dtype;
 
 use crate::device::Backend;
-use crate::{Device, Error, Result, Tensor};
+use crate::recording::{Step, recorder};
+use crate::{Device, Error, Result, Rule, SimulationErrorKind, Tensor};
 
 /// What a kernel has left in an alarm, as `(1 + argument) << 40 | kind << 32 | number`.
 #[derive(Clone, Copy, Debug)]
@@ -64,12 +66,48 @@ impl Device {
     /// Reports a complaint that a kernel has made by now, and forgets it. It does not wait.
     #[doc(hidden)]
     pub fn check_alarms(&self) -> Result<()> {
+        if recorder::is_on() {
+            return recorder::add(self, iter::empty(), Step::CheckAlarms);
+        }
         self.alarms().iter().find_map(Alarm::take).map_or(Ok(()), Err)
     }
 
-    /// Whether [`Device::check_alarms`] would fail.
+    /// Enqueues `pass`, and then the `guard` that may complain about its arguments.
+    ///
+    /// Sequences that overlap race for their rows. As on a card, the simulator then blames the argument.
     #[doc(hidden)]
-    pub fn is_alarmed(&self) -> bool {
+    pub fn guarded(
+        &self,
+        pass: impl FnOnce() -> Result<()>,
+        guard: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        if recorder::is_on() {
+            let (pass, guard) = (recorder::apart(pass)?, recorder::apart(guard)?);
+            return recorder::add(self, iter::empty(), Step::Guarded { pass, guard });
+        }
+        let outcome = pass();
+        if outcome.as_ref().is_err_and(|error| !is_race(error)) {
+            return outcome;
+        }
+        guard()?;
+        outcome.or_else(|race| if self.is_alarmed() { Ok(()) } else { Err(race) })
+    }
+
+    /// Enqueues `work`, unless a complaint is waiting to be reported.
+    #[doc(hidden)]
+    pub fn unless_alarmed(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        if recorder::is_on() {
+            return recorder::add(self, iter::empty(), Step::UnlessAlarmed(recorder::apart(work)?));
+        }
+        if self.is_alarmed() { Ok(()) } else { work() }
+    }
+
+    /// Whether `tensor` is one of those that [`Device::alarm`] gives.
+    pub(crate) fn is_alarm(&self, tensor: &Tensor) -> bool {
+        self.alarms().iter().any(|alarm| alarm.word.address() == tensor.address())
+    }
+
+    fn is_alarmed(&self) -> bool {
         self.alarms().iter().any(|alarm| alarm.word.get().load(Ordering::Relaxed) != 0)
     }
 
@@ -80,6 +118,12 @@ impl Device {
         };
         alarms.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn is_race(error: &Error) -> bool {
+    use SimulationErrorKind::Rule as Broken;
+
+    matches!(error, Error::Simulation(it) if matches!(it.kind(), Broken(Rule::Race | Rule::RedundantStore)))
 }
 
 impl Alarm {

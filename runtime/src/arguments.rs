@@ -71,6 +71,7 @@ impl Scalar {
 }
 
 /// What a backend passes for one parameter.
+#[derive(Clone)]
 pub(crate) enum Value {
     Scalar(Scalar),
     Pointer(u64),
@@ -78,13 +79,19 @@ pub(crate) enum Value {
     Watchdog,
 }
 
-/// Checks `args`, and returns a value for each parameter of `bundle`, in order.
-pub(crate) fn bind(bundle: &Bundle, device: &Device, args: &[(&str, Arg)]) -> Result<Vec<Value>> {
+/// Checks what `args` have for the parameters of `bundle`, and returns a value for each, in order.
+/// `on_tensor` hears of each tensor among them, with the index of its parameter.
+pub(crate) fn bind<'a>(
+    bundle: &Bundle,
+    device: &Device,
+    args: &[(&str, Arg<'a>)],
+    mut on_tensor: impl FnMut(usize, &Tensor<'a>),
+) -> Result<Vec<Value>> {
     let refuse = |name: &str, reason: &str| Error::argument(&bundle.name, name, reason);
-    let (mut next, mut used) = (0, 0);
+    let mut next = 0;
     let mut steps = None::<[i32; 2]>.into_iter().flatten();
     let mut values = Vec::with_capacity(bundle.params.len());
-    for param in &bundle.params {
+    for (index, param) in bundle.params.iter().enumerate() {
         if !param.kind.is_given() {
             values.push(match param.kind {
                 ParamKind::RaggedStep => {
@@ -100,26 +107,35 @@ pub(crate) fn bind(bundle: &Bundle, device: &Device, args: &[(&str, Arg)]) -> Re
         }
         // Callers mostly keep the kernel's order, so the search starts behind the last find.
         let found = (next..args.len()).chain(0..next).find(|&at| args[at].0 == param.name);
-        let Some(at) = found else {
-            return check_names(bundle, args).and(Err(refuse(&param.name, "missing")));
-        };
-        (next, used) = (at + 1, used + 1);
-        let (name, arg) = &args[at];
-        let value = convert(&param.kind, &arg.0, device).map_err(|why| refuse(name, &why))?;
+        let at = found.ok_or_else(|| refuse(&param.name, "missing"))?;
+        next = at + 1;
+        let (_, arg) = &args[at];
+        let value = value(bundle, index, arg, device)?;
+        if let Some(tensor) = arg.tensor() {
+            on_tensor(index, tensor);
+        }
         if let Value::TensorMap(map) = &value {
             steps = map.steps().into_iter().flatten();
         }
         values.push(value);
     }
-    if used < args.len() {
-        check_names(bundle, args)?;
-    }
     Ok(values)
 }
 
-fn check_names(bundle: &Bundle, args: &[(&str, Arg)]) -> Result<()> {
+/// What `arg` is to parameter number `index` of `bundle`.
+pub(crate) fn value(bundle: &Bundle, index: usize, arg: &Arg, device: &Device) -> Result<Value> {
+    let param = &bundle.params[index];
+    convert(&param.kind, &arg.0, device)
+        .map_err(|why| Error::argument(&bundle.name, &param.name, why))
+}
+
+/// Refuses an argument that is unknown, or given twice.
+pub(crate) fn check_names(bundle: &Bundle, args: &[(&str, Arg)]) -> Result<()> {
     let given = || bundle.params.iter().filter(|param| param.kind.is_given());
     let expected = || given().map(|param| param.name.as_str());
+    if expected().eq(args.iter().map(|(name, _)| *name)) {
+        return Ok(());
+    }
     for (index, (name, _)) in args.iter().enumerate() {
         let refuse = |reason: &str| Err(Error::argument(&bundle.name, name, reason));
         if !expected().any(|known| known == *name) {

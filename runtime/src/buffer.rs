@@ -4,6 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use crate::device::{Backend, Place};
+use crate::recording::recorder;
 use crate::transfer::read_elements;
 use crate::{Device, Element, Error, Result, Tensor, cuda, simulator};
 
@@ -18,6 +19,8 @@ pub struct Buffer<T> {
 enum Allocation {
     Cuda(cuda::Allocation),
     Simulator(simulator::Allocation),
+    /// A part of a recording's scratch, at this address.
+    Recorded(u64),
 }
 
 impl<T: Element> Buffer<T> {
@@ -36,6 +39,15 @@ impl<T: Element> Buffer<T> {
             let function = if is_zeroed { "zeros" } else { "unwritten" };
             Error::argument(function, "len", format!("{len} elements overflow an address"))
         })?;
+        if let Some((place, address)) = recorder::allocate(device, bytes).transpose()? {
+            let allocation = Allocation::Recorded(address);
+            let buffer = Self { allocation, place, len, element: PhantomData };
+            return if is_zeroed {
+                device.zero(buffer.flat()).map(|()| buffer)
+            } else {
+                Ok(buffer)
+            };
+        }
         let allocation = match device.backend() {
             Backend::Cuda(stream) => {
                 Allocation::Cuda(cuda::Allocation::new(*stream, bytes, is_zeroed)?)
@@ -65,18 +77,22 @@ impl<T: Element> Buffer<T> {
             let reason = format!("expected {} elements, found {}", self.len, values.len());
             return Err(Error::argument("copy_from_slice", "values", reason));
         }
+        recorder::refuse_within("copy from the host")?;
         let bytes = bytemuck::cast_slice(values);
         match &self.allocation {
             Allocation::Cuda(allocation) => allocation.write(bytes),
             Allocation::Simulator(allocation) => allocation.write(bytes),
+            Allocation::Recorded(_) => Err(without_memory("copy_from_slice")),
         }
     }
 
     /// Waits for the work on the buffer's stream, and copies the elements to the host.
     pub fn to_vec(&self) -> Result<Vec<T>> {
+        recorder::refuse_within("copy a buffer to the host")?;
         read_elements(self.len, |bytes| match &self.allocation {
             Allocation::Cuda(allocation) => allocation.read(bytes),
             Allocation::Simulator(allocation) => allocation.read(bytes),
+            Allocation::Recorded(_) => Err(without_memory("to_vec")),
         })
     }
 
@@ -95,6 +111,7 @@ impl<T: Element> Buffer<T> {
         let address = match &self.allocation {
             Allocation::Cuda(allocation) => allocation.address(),
             Allocation::Simulator(allocation) => allocation.address(),
+            Allocation::Recorded(address) => *address,
         };
         Tensor::flat(self.place, T::DTYPE, address, self.len)
     }
@@ -103,6 +120,10 @@ impl<T: Element> Buffer<T> {
     pub fn view(&self, shape: &[usize]) -> Result<Tensor<'_, T>> {
         self.flat().reshape(shape)
     }
+}
+
+fn without_memory(function: &str) -> Error {
+    Error::argument(function, "self", "it was made while a call was prepared, and has no memory")
 }
 
 impl<T: Element> fmt::Debug for Buffer<T> {

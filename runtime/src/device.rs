@@ -7,6 +7,7 @@ use std::sync::Arc;
 use tlx_abi::Arch;
 
 use crate::cuda::{Gpu, Stream};
+use crate::recording::{Origin, recorder};
 use crate::simulator::Simulator;
 use crate::{Result, SimulatorOptions, StalledWait};
 
@@ -26,6 +27,8 @@ pub(crate) enum Place {
     Gpu(usize),
     Simulator(u64),
     Host,
+    /// It is known only once a recording is replayed.
+    Recorded(Origin),
 }
 
 impl Device {
@@ -116,6 +119,7 @@ impl Device {
     /// Only waits, and leaves a fault in an argument for the next call to report.
     #[doc(hidden)]
     pub fn drain(&self) -> Result<()> {
+        recorder::refuse_within("wait for the device")?;
         match &self.0 {
             Backend::Cuda(stream) => stream.synchronize(),
             Backend::Simulator(_) => Ok(()),
@@ -142,6 +146,14 @@ impl Device {
 
     pub(crate) fn backend(&self) -> &Backend {
         &self.0
+    }
+
+    /// Whether both are one simulator, or one stream of one GPU.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        match (&self.0, &other.0) {
+            (Backend::Cuda(own), Backend::Cuda(other)) if !own.has_handle_of(*other) => false,
+            _ => self.place() == other.place(),
+        }
     }
 
     /// Where the device's buffers lie.

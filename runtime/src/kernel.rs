@@ -10,7 +10,8 @@ use tlx_abi::{Arch, Bundle};
 use crate::arguments::Value;
 use crate::device::Backend;
 use crate::error::list;
-use crate::{Arg, Device, Error, Result, arguments, timeline};
+use crate::recording::{Launch, Step, recorder};
+use crate::{Arg, Device, Error, Result, Tensor, arguments, timeline};
 
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 
@@ -21,6 +22,22 @@ const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 pub struct Kernel {
     embedded: &'static [&'static [u8]],
     builds: OnceLock<Vec<Build>>,
+}
+
+/// When a GPU may start a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// Once the stream's earlier work is done.
+    After,
+    /// While the kernel before it still runs. It must then wait for that one by itself.
+    Overlapping,
+}
+
+/// All of a launch but its kernel and its arguments.
+#[derive(Clone, Copy)]
+pub(crate) struct Start {
+    pub grid: [u32; 3],
+    pub order: Order,
 }
 
 impl Kernel {
@@ -53,31 +70,48 @@ impl Kernel {
     /// # Safety
     ///
     /// The bundle must describe its code truly, and with this grid and these arguments that code
-    /// must stay within the tensors that it is given.
+    /// must stay within the tensors that it is given. If the launch is part of a prepared call,
+    /// that must hold whatever they contain.
     pub unsafe fn launch(
         &self,
         device: &Device,
         grid: [u32; 3],
         args: &[(&str, Arg<'_>)],
     ) -> Result<()> {
-        let build = self.build(device.arch())?;
+        arguments::check_names(self.bundle(device.arch())?, args)?;
+        // SAFETY: the caller's promise is the one that this call needs.
+        unsafe { self.launch_with_declared(device, grid, Order::After, args) }
+    }
+
+    /// [`Kernel::launch`] with those of `args` that the bundle declares. So a library can offer new
+    /// arguments, and still run kernels that were built without them.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Kernel::launch`], in this `order`.
+    #[doc(hidden)]
+    pub unsafe fn launch_with_declared(
+        &self,
+        device: &Device,
+        grid: [u32; 3],
+        order: Order,
+        args: &[(&str, Arg<'_>)],
+    ) -> Result<()> {
+        let (build, start) = (self.build(device.arch())?, Start { grid, order });
         check_grid(&build.bundle, grid)?;
-        let values = arguments::bind(&build.bundle, device, args)?;
+        let is_recorded = recorder::is_on();
+        let mut bound = Vec::with_capacity(if is_recorded { 6 } else { 0 });
+        let values = arguments::bind(&build.bundle, device, args, |index, tensor| {
+            bound.extend(is_recorded.then(|| (index, tensor.unbound())));
+        })?;
+        let tensors = args.iter().filter_map(|(_, arg)| arg.tensor());
         if grid.contains(&0) {
-            return Ok(());
-        }
-        let is_timed = timeline::is_wanted();
-        let launch = |values: &[Value]| match device.backend() {
+            Ok(())
+        } else if is_recorded {
+            recorder::add(device, tensors, Step::Launch(Launch::new(build, start, values, bound)))
+        } else {
             // SAFETY: the caller's promise is the one that this call needs.
-            Backend::Cuda(stream) => unsafe { stream.launch(build, grid, values) }.map(|()| None),
-            Backend::Simulator(simulator) => {
-                let tensors = args.iter().filter_map(|(_, arg)| arg.tensor());
-                simulator.launch(build, grid, values, tensors, is_timed)
-            }
-        };
-        match is_timed {
-            true => timeline::record(&build.bundle, device, values, launch),
-            false => launch(&values).map(drop),
+            unsafe { build.run(device, start, values, tensors) }
         }
     }
 
@@ -143,6 +177,7 @@ fn check_grid(bundle: &Bundle, grid: [u32; 3]) -> Result<()> {
 }
 
 /// A bundle, whose loaded form devices keep while it lives.
+#[derive(Clone)]
 pub(crate) struct Build {
     pub bundle: Arc<Bundle>,
 }
@@ -156,6 +191,32 @@ pub(crate) struct Code<'a> {
 impl Build {
     fn new(bundle: Bundle) -> Self {
         Self { bundle: bundle.into() }
+    }
+
+    /// Enqueues it, with one of `values` for each of its parameters, among which are `tensors`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Kernel::launch`].
+    pub unsafe fn run<'a>(
+        &self,
+        device: &Device,
+        start: Start,
+        values: Vec<Value>,
+        tensors: impl Send + Iterator<Item = &'a Tensor<'a>>,
+    ) -> Result<()> {
+        let is_timed = timeline::is_wanted();
+        let launch = |values: &[Value]| match device.backend() {
+            Backend::Cuda(stream) => {
+                // SAFETY: the caller's promise is the one that this call needs.
+                unsafe { stream.launch(stream.pack(self, values)?, start, []) }.map(|()| None)
+            }
+            Backend::Simulator(card) => card.launch(self, start.grid, values, tensors, is_timed),
+        };
+        match is_timed {
+            true => timeline::record(&self.bundle, device, values, launch),
+            false => launch(&values).map(drop),
+        }
     }
 
     /// The bundle's own code, unless `TLX_PTX_OVERRIDE` has a file for it.

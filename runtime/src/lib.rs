@@ -30,6 +30,7 @@ mod kernel;
 mod lock;
 mod log;
 mod narrow;
+mod recording;
 mod schedules;
 mod simulator;
 mod tensor;
@@ -48,8 +49,12 @@ pub use error::{Error, Result, StalledWait};
 pub use fenced::{Fenced, Float};
 pub use half::{bf16, f16};
 pub use kernel::Kernel;
+#[doc(hidden)]
+pub use kernel::Order;
 pub use log::capture_prints;
 pub use narrow::{e2m1x2, e2m3, e3m2, e4m3, e5m2, e8m0};
+#[doc(hidden)]
+pub use recording::{Operand, Recording};
 pub use schedules::Schedules;
 pub use tensor::{Tensor, Untyped};
 pub use timeline::capture_timelines;

@@ -7,6 +7,7 @@ use std::ops::Range;
 use tlx_abi::Dtype;
 
 use crate::device::Place;
+use crate::recording::recorder;
 use crate::{Device, Element, Error, Result};
 
 const MAX_RANK: usize = 8;
@@ -103,7 +104,24 @@ impl<'a, T> Tensor<'a, T> {
 
     /// Whether kernels on `device` can reach this memory.
     pub fn is_on(&self, device: &Device) -> bool {
-        self.layout.place == device.place() || self.layout.place == device.foreign_place()
+        match self.layout.place {
+            Place::Recorded(origin) => recorder::reaches(device, origin),
+            place => place == device.place() || place == device.foreign_place(),
+        }
+    }
+
+    pub(crate) fn place(&self) -> Place {
+        self.layout.place
+    }
+
+    /// The same layout in other memory, for which the caller answers.
+    pub(crate) fn moved<'b>(&self, place: Place, address: u64) -> Tensor<'b> {
+        Tensor::wrap(Layout { place, address, ..self.layout })
+    }
+
+    /// The same view, which may outlive its memory.
+    pub(crate) fn unbound(&self) -> Tensor<'static> {
+        self.moved(self.layout.place, self.layout.address)
     }
 
     pub(crate) fn is_host_memory(&self) -> bool {

@@ -3,6 +3,7 @@
 use bytemuck::Zeroable;
 
 use crate::device::Backend;
+use crate::recording::{Step, recorder};
 use crate::{Device, Element, Error, Result, Tensor};
 
 impl Device {
@@ -12,6 +13,9 @@ impl Device {
         let (address, bytes) = (tensor.address(), self.packed_bytes("zero", &tensor)?);
         match self.backend() {
             _ if bytes == 0 => Ok(()),
+            _ if recorder::is_on() => {
+                recorder::add(self, [&tensor].into_iter(), Step::Zero(tensor.unbound()))
+            }
             // SAFETY: a view stays within its allocation, which is freed in stream order.
             Backend::Cuda(stream) => unsafe { stream.zero(address, bytes) },
             Backend::Simulator(card) => {
@@ -22,7 +26,7 @@ impl Device {
 
     /// Waits for the work on the device's stream, and copies the contiguous `tensor` to the host.
     pub fn read<T: Element>(&self, tensor: Tensor<T>) -> Result<Vec<T>> {
-        let tensor = tensor.untyped();
+        let tensor = recorder::readable(tensor.untyped())?;
         let (address, bytes) = (tensor.address(), self.packed_bytes("read", &tensor)?);
         read_elements(bytes / T::DTYPE.bytes(), |target| match self.backend() {
             _ if bytes == 0 => Ok(()),

@@ -12,7 +12,7 @@ use libloading::Library;
 use tlx_runtime::abi::log::{Entry, Kind};
 use tlx_runtime::abi::{Param, ParamKind, tuning};
 use tlx_runtime::{Arch, Buffer, Bundle, Device, Dtype, Error, Kernel};
-use tlx_runtime::{Candidate, capture_timelines, tune};
+use tlx_runtime::{Candidate, Order, Recording, capture_timelines, tune};
 
 /// Once the mock is in the process under the driver's name, the loader looks no further.
 fn mock() -> &'static Library {
@@ -190,6 +190,35 @@ fn tensor_maps_go_innermost_first_and_small_ones_lose_a_bit() {
             ),
         ]
     );
+}
+
+#[test]
+fn a_replay_only_moves_its_maps_and_follows_the_stream() {
+    let device = gpu(0).unwrap();
+    let buffers = [(); 3].map(|()| Buffer::<f32>::zeros(&device, 16 * 16).unwrap());
+    let [a, b, c] = buffers.each_ref().map(|buffer| buffer.view(&[16, 16]).unwrap().untyped());
+    let kernel = Kernel::from(own(common::copy_tiles(Arch::Sm90a)));
+    let recording = Recording::of(&device, || {
+        let [from, to] = [a, b].map(Recording::operand);
+        let args = [("from", from.slice(0, 8..16)?.into()), ("to", to.into()), ("new", 1.into())];
+        // SAFETY: the mock runs nothing.
+        unsafe { kernel.launch_with_declared(&device, [1; 3], Order::Overlapping, &args) }
+    });
+    let recording = recording.unwrap();
+    assert_eq!(calls(), [""; 0]);
+    // SAFETY: the tensors have one layout, and the mock takes any stream.
+    unsafe {
+        recording.replay(&device, &[a, b], None).unwrap();
+        calls();
+        recording
+            .replay(&device.on_stream(ptr::without_provenance_mut(77)), &[c, b], None)
+            .unwrap();
+    }
+    let (from, to) = (c.address() + 8 * 16 * 4, b.address());
+    let launch = "launch [1, 1, 1] [1, 1, 1] 520 stream=77 [[6, 0, 1, 0, 0]]";
+    let expected =
+        [format!("move map to {from:x}"), format!("{launch}: [{from:x}, dfffff] [{to:x}, dfffff]")];
+    assert_eq!(calls(), expected);
 }
 
 #[test]

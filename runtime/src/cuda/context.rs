@@ -196,6 +196,10 @@ impl Stream {
         Self { gpu, handle: handle.cast(), is_callers: true }
     }
 
+    pub fn has_handle_of(self, other: Self) -> bool {
+        self.handle == other.handle
+    }
+
     pub fn synchronize(self) -> Result<()> {
         let _context = self.enter()?;
         // SAFETY: the stream is alive, as `new` demands.

@@ -1,19 +1,18 @@
-//! Loading a kernel onto a GPU, and launching it.
+//! Loading a kernel onto a GPU.
 
 use std::borrow::Cow;
 use std::ffi::{CStr, CString, c_void};
+use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::{mem, ptr};
 
+use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUjit_option as JitOption};
-use cudarc::driver::{DriverError, result};
 use tlx_abi::{Bundle, ParamKind};
 
+use super::Gpu;
 use super::capture::RelaxedCapture;
 use super::context::{describe, release};
 use super::watchdog::Watchdog;
-use super::{Gpu, Stream, tensor_map};
-use crate::arguments::Value;
 use crate::cache::KernelCache;
 use crate::kernel::{Build, Code};
 use crate::{Error, Result};
@@ -36,7 +35,7 @@ struct Source {
 }
 
 impl Functions {
-    fn get_or_load(&self, gpu: &Gpu, build: &Build) -> Result<Arc<Function>> {
+    pub fn get_or_load(&self, gpu: &Gpu, build: &Build) -> Result<Arc<Function>> {
         self.by_build.get_or_load(build, || {
             let code = build.code()?;
             let overriding_ptx = matches!(code.ptx, Cow::Owned(_)).then(|| code.ptx.to_string());
@@ -54,11 +53,16 @@ impl Functions {
 
 /// A kernel that one GPU has loaded.
 #[derive(Clone)]
-struct Function {
-    handle: sys::CUfunction,
+pub(super) struct Function {
+    pub handle: sys::CUfunction,
     /// For a debug build, and a kernel that asserts or prints.
-    watchdog: Option<Arc<Watchdog>>,
+    pub watchdog: Option<Arc<Watchdog>>,
 }
+
+// SAFETY: the driver lets any thread use a function's handle.
+unsafe impl Send for Function {}
+// SAFETY: as above.
+unsafe impl Sync for Function {}
 
 impl Function {
     /// Loads the code of `bundle` into the current context, which is `gpu`'s.
@@ -113,96 +117,4 @@ fn load_module(gpu: &Gpu, kernel: &str, text: &str, cubin: Option<&[u8]>) -> Res
         let reason = format!("{reason}, with a driver for CUDA {driver}{advice}\n{log}");
         Error::load(kernel, reason.trim_end())
     })
-}
-
-/// The storage of a launch's parameters. The driver copies as many bytes of each as the kernel declares.
-struct Parameters {
-    /// One for each parameter. That of a tensor map is unused.
-    words: Vec<[u8; 8]>,
-    maps: Vec<sys::CUtensorMap>,
-}
-
-impl Parameters {
-    fn new(values: &[Value], function: &Function) -> Result<Self, DriverError> {
-        let is_map = |value: &&Value| matches!(value, Value::TensorMap(_));
-        let mut maps = Vec::with_capacity(values.iter().filter(is_map).count());
-        let mut words = Vec::with_capacity(values.len());
-        for value in values {
-            words.push(match value {
-                Value::Scalar(scalar) => scalar.padded_bytes(),
-                Value::Pointer(address) => address.to_le_bytes(),
-                Value::Watchdog => {
-                    function.watchdog.as_ref().map_or(0, |words| words.address).to_le_bytes()
-                }
-                Value::TensorMap(map) => {
-                    maps.push(tensor_map::encode(map)?);
-                    [0; 8]
-                }
-            });
-        }
-        Ok(Self { words, maps })
-    }
-
-    fn pointers(&mut self, values: &[Value]) -> Vec<*mut c_void> {
-        let mut maps = self.maps.iter_mut();
-        let point = |(value, word): (&Value, &mut [u8; 8])| match value {
-            Value::TensorMap(_) => ptr::from_mut(maps.next().expect("each map was encoded")).cast(),
-            _ => ptr::from_mut(word).cast(),
-        };
-        values.iter().zip(&mut self.words).map(point).collect()
-    }
-}
-
-impl Stream {
-    /// Enqueues `build`, with one of `values` for each of its parameters.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Kernel::launch`](crate::Kernel::launch).
-    pub unsafe fn launch(self, build: &Build, grid: [u32; 3], values: &[Value]) -> Result<()> {
-        let gpu = self.gpu;
-        let _context = self.enter()?;
-        let function = gpu.functions.get_or_load(gpu, build)?;
-        let mut storage = gpu.check("encode a tensor map", Parameters::new(values, &function))?;
-        let mut params = storage.pointers(values);
-        let Bundle { launch: shape, .. } = &*build.bundle;
-        let mut cluster = cluster_attribute(shape.cluster);
-        let config = sys::CUlaunchConfig {
-            gridDimX: grid[0],
-            gridDimY: grid[1],
-            gridDimZ: grid[2],
-            blockDimX: shape.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: shape.shared_bytes,
-            hStream: self.handle,
-            attrs: &mut cluster,
-            numAttrs: (shape.cluster != [1; 3]).into(),
-        };
-        let mut enqueue = || {
-            // SAFETY: `params` points to a value of each parameter that the bundle lists, and the
-            // caller vouches for the bundle and for what its code does.
-            let status = unsafe {
-                sys::cuLaunchKernelEx(
-                    &config,
-                    function.handle,
-                    params.as_mut_ptr(),
-                    ptr::null_mut(),
-                )
-            };
-            gpu.check("launch a kernel", status.result())
-        };
-        match function.watchdog.as_ref().filter(|watchdog| watchdog.prints()) {
-            Some(watchdog) => watchdog.print_after(|| enqueue().and_then(|()| self.synchronize())),
-            None => enqueue(),
-        }
-    }
-}
-
-fn cluster_attribute([x, y, z]: [u32; 3]) -> sys::CUlaunchAttribute {
-    // SAFETY: the union has a member of plain bytes, so zeros are a valid value.
-    let mut value: sys::CUlaunchAttributeValue = unsafe { mem::zeroed() };
-    (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (x, y, z);
-    let id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    sys::CUlaunchAttribute { id, pad: [0; 4], value }
 }

@@ -3,6 +3,7 @@
 mod capture;
 mod context;
 mod function;
+mod launch;
 mod memory;
 mod pinned;
 mod stopwatch;
@@ -11,4 +12,5 @@ mod tensor_map;
 mod watchdog;
 
 pub(crate) use context::{Gpu, Stream};
+pub(crate) use launch::Packed;
 pub(crate) use memory::Allocation;

@@ -41,6 +41,20 @@ pub(super) fn encode(map: &TensorMap) -> Result<sys::CUtensorMap, DriverError> {
     Ok(encoded)
 }
 
+/// Points an encoded map at another tensor of the same layout.
+pub(super) fn move_to(encoded: &mut sys::CUtensorMap, address: u64) -> Result<(), DriverError> {
+    let is_small = encoded.opaque[1] & LARGE_TENSOR_BIT == 0;
+    // SAFETY: the map is a valid one. The address is only recorded, not followed.
+    unsafe {
+        sys::cuTensorMapReplaceAddress(encoded, ptr::without_provenance_mut(address as usize))
+    }
+    .result()?;
+    if is_small {
+        encoded.opaque[1] &= !LARGE_TENSOR_BIT;
+    }
+    Ok(())
+}
+
 fn innermost_first<T: Copy + Default>(outermost_first: &[T]) -> [T; 5] {
     let mut axes = outermost_first.iter().rev().copied();
     std::array::from_fn(|_| axes.next().unwrap_or_default())

@@ -111,7 +111,7 @@ struct LaunchConfig {
     block: [u32; 3],
     shared_bytes: u32,
     stream: usize,
-    attributes: *const [u32; 5],
+    attributes: *const [u32; 18],
     attribute_count: u32,
 }
 
@@ -184,6 +184,10 @@ export! { context_error();
         log(format!("map type={dtype} {shape:?} strides={strides:?} box={tile:?} swizzle={swizzle}"));
         *map = [address, 0xff_ffff]
     }
+    fn cuTensorMapReplaceAddress(map: *mut [u64; 2], address: u64) {
+        log(format!("move map to {address:x}"));
+        *map = [address, 0xff_ffff]
+    }
     fn cuLaunchKernelEx(
         config: &LaunchConfig, function: *const c_char, params: *const *const c_void, _extra: usize
     ) {
@@ -204,6 +208,7 @@ export! { context_error();
         });
         let LaunchConfig { grid, block, shared_bytes, stream, .. } = config;
         let attributes = slice::from_raw_parts(config.attributes, config.attribute_count as usize);
+        let attributes = Vec::from_iter(attributes.iter().map(|attribute| &attribute[..5]));
         let values = values.collect::<Vec<_>>().join(" ");
         log(format!("launch {grid:?} {block:?} {shared_bytes} stream={stream} {attributes:?}: {values}"))
     }

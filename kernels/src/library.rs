@@ -52,6 +52,10 @@ impl Library {
         Self(by_role)
     }
 
+    pub fn all(&self) -> impl Iterator<Item = &Kernel> {
+        self.0.iter().flat_map(|(_, of_role)| of_role).map(|(_, held)| held.kernel())
+    }
+
     /// The narrowest kernel that serves.
     pub fn find(&self, role: Role, wanted: Wanted) -> Option<Build<'_>> {
         let serves = |key: &KernelKey| wanted.is_served_by(key);

@@ -55,6 +55,10 @@ impl<'a> Strided<'a> {
         })
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.data.is_none()
+    }
+
     pub fn arguments(self, names: [&'static str; 6]) -> [(&'static str, Arg<'a>); 6] {
         let [batch, head, row] = self.strides.map(Arg::from);
         let values = [self.data.into(), batch, head, row, self.heads.into(), self.words.into()];

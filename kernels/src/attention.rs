@@ -1,11 +1,11 @@
 //! The inputs and options of attention.
 
-use tlx_runtime::{Arg, Kernel, Tensor};
+use tlx_runtime::{Kernel, Tensor};
 
 use crate::restoration::Centring;
 use crate::scales::Scales;
 use crate::scores::Scores;
-use crate::{Blocks, Plan, Scheduler, Variant};
+use crate::{Blocks, Plan, Scheduler};
 
 /// Attention, `softmax(scale · q kᵀ) v`, forward and backward.
 ///
@@ -161,34 +161,6 @@ impl<'a> Attention<'a> {
     /// Sets which key a query stands at.
     pub fn alignment(mut self, alignment: Alignment) -> Self {
         self.options.alignment = alignment;
-        self
-    }
-
-    /// Turns each score into `cap * tanh(score / cap)`. `cap` must be positive.
-    pub fn soft_cap(mut self, cap: f32) -> Self {
-        self.options.scores.soft_cap = Some(cap);
-        self
-    }
-
-    /// Lowers each score, after any soft cap, by its head's slope times the distance from its key to
-    /// the one that its query stands at. `slopes` is contiguous `f32` of shape `[heads]` or
-    /// `[batch, heads]`.
-    pub fn alibi<T>(mut self, slopes: Tensor<'a, T>) -> Self {
-        self.options.scores.slopes = Some(slopes.untyped());
-        self
-    }
-
-    /// Zeroes each weight with this `probability`, and scales the others to keep their mean. `seed` is
-    /// an `i64` of shape `[1]`, which must be the same in both passes.
-    pub fn dropout<T>(mut self, probability: f32, seed: Tensor<'a, T>) -> Self {
-        self.options.scores.dropout = Some((probability, seed.untyped()));
-        self
-    }
-
-    /// Runs the kernels of `variant`, with an argument for each of its fields: a scalar of the field's
-    /// type, or a contiguous tensor for a table.
-    pub fn variant(mut self, variant: &'a Variant, arguments: &'a [(&'a str, Arg<'a>)]) -> Self {
-        self.options.scores.variant = Some((variant, arguments));
         self
     }
 

@@ -2,7 +2,7 @@
 
 use tlx_catalogue::{Companion, KernelKey, Role};
 use tlx_runtime::abi::Param;
-use tlx_runtime::{Arch, Arg, Bundle, Device, Kernel, Result};
+use tlx_runtime::{Arch, Arg, Bundle, Device, Kernel, Order, Result};
 
 use crate::contract;
 use crate::library::Library;
@@ -102,11 +102,27 @@ impl<'a> Build<'a> {
         &rest[..rest.iter().take_while(|param| is_within(param)).count()]
     }
 
+    /// Launches it with those of `args` that it declares.
+    ///
     /// # Safety
     ///
     /// As for [`Kernel::launch`].
     pub unsafe fn launch(&self, device: &Device, ctas: u32, args: &[(&str, Arg)]) -> Result<()> {
         // SAFETY: the caller's promise is the one that this call needs.
-        unsafe { self.kernel.launch(device, [ctas, 1, 1], args) }
+        unsafe { self.launch_in(Order::After, device, ctas, args) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Kernel::launch`], in this `order`.
+    pub unsafe fn launch_in(
+        &self,
+        order: Order,
+        device: &Device,
+        ctas: u32,
+        args: &[(&str, Arg)],
+    ) -> Result<()> {
+        // SAFETY: the caller's promise is the one that this call needs.
+        unsafe { self.kernel.launch_with_declared(device, [ctas, 1, 1], order, args) }
     }
 }

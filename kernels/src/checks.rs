@@ -4,7 +4,7 @@ use std::f32::consts::LOG2_E;
 use std::fmt::Display;
 
 use tlx_runtime::abi::TensorMap;
-use tlx_runtime::{Device, Dtype, Error, Result, Tensor};
+use tlx_runtime::{Device, Dtype, Error, Recording, Result, Tensor};
 
 pub(crate) type Named<'a> = (&'a str, &'a Tensor<'a>);
 
@@ -53,6 +53,7 @@ pub(crate) fn copyable(name: &str, view: &Tensor) -> Result<()> {
 pub(crate) fn writable(tensors: &[Named], first_written: usize) -> Result<()> {
     let written = tensors.iter().enumerate().skip(first_written);
     for (index, (name, output)) in written.filter(|(_, (_, tensor))| !tensor.is_empty()) {
+        Recording::note_written(output);
         if may_repeat_elements(output) {
             return Err(refuse(name, format!("the elements of {output:?} overlap each other")));
         }
@@ -65,7 +66,7 @@ pub(crate) fn writable(tensors: &[Named], first_written: usize) -> Result<()> {
 }
 
 /// False if the two lie apart, or take turns as the parts of a packed tensor do.
-fn may_meet(a: &Tensor, b: &Tensor) -> bool {
+pub(crate) fn may_meet(a: &Tensor, b: &Tensor) -> bool {
     let (first, second) = (a.byte_range(), b.byte_range());
     if second.is_empty() || first.end <= second.start || second.end <= first.start {
         return false;

@@ -1,7 +1,7 @@
 //! Reporting the faults in offsets and lengths that only the device can see, with no wait.
 
 use tlx_catalogue::Role;
-use tlx_runtime::{Arg, Complaint, Device, Error, Result, Rule, SimulationErrorKind, Tensor};
+use tlx_runtime::{Arg, Complaint, Device, Order, Result, Tensor};
 
 use crate::library::Wanted;
 use crate::problem::Problem;
@@ -33,6 +33,13 @@ impl<'a> Results<'a> {
         Ok(Self { of_queries: [dq?, Strided::default()], of_keys: [dk?, dv?], ..Self::default() })
     }
 
+    /// The guard may overlap a kernel of the pass, and there is one if there are results. Any other
+    /// kernel might still be writing the offsets.
+    fn order_of_guard(&self) -> Order {
+        let is_empty = self.of_queries.iter().chain(&self.of_keys).all(Strided::is_empty);
+        if is_empty { Order::After } else { Order::Overlapping }
+    }
+
     /// The launch arguments of a guard's `Alarm`.
     pub fn arguments(&self, alarm: Tensor<'a, i64>) -> Vec<(&'static str, Arg<'a>)> {
         let mut all = vec![("alarm_word", alarm.into())];
@@ -54,13 +61,7 @@ impl Problem<'_> {
     ) -> Result<()> {
         device.check_alarms()?;
         offsets::check_if_asked(device, self, results.has_one_side)?;
-        let outcome = pass();
-        if outcome.as_ref().is_err_and(|error| !is_race(error)) {
-            return outcome;
-        }
-        self.launch_guard(device, results)?;
-        // Sequences that overlap race for their rows. As on a card, the offsets get the blame.
-        outcome.or_else(|race| if device.is_alarmed() { Ok(()) } else { Err(race) })
+        device.guarded(pass, || self.launch_guard(device, results))
     }
 
     fn launch_guard(&self, device: &Device, results: &Results) -> Result<()> {
@@ -80,15 +81,9 @@ impl Problem<'_> {
         args.extend([("covered0", queries), ("covered1", keys)]);
         args.extend(self.arguments());
         // SAFETY: the offsets have an element for each sequence and one more, and the kernel clamps
-        // them to the rows that the results have.
-        unsafe { guard.launch(device, 1, &args) }
+        // them to the rows that the results have. It waits for the pass before it writes.
+        unsafe { guard.launch_in(results.order_of_guard(), device, 1, &args) }
     }
-}
-
-fn is_race(error: &Error) -> bool {
-    use SimulationErrorKind::Rule as Broken;
-
-    matches!(error, Error::Simulation(it) if matches!(it.kind(), Broken(Rule::Race | Rule::RedundantStore)))
 }
 
 fn explain(Complaint { argument, kind, number }: Complaint) -> String {

@@ -3,11 +3,11 @@
 use tlx_catalogue::{ALIBI, Companion, MIXTURE, SOFT_CAP};
 use tlx_runtime::{Arg, Device, Dtype, Result, Tensor};
 
-use crate::Variant;
 use crate::built::Build;
 use crate::checks::{self, refuse};
 use crate::own::Arguments;
 use crate::problem::Problem;
+use crate::{Attention, Variant};
 
 /// The options that change the scores.
 #[derive(Clone, Copy, Debug, Default)]
@@ -16,6 +16,36 @@ pub(crate) struct Scores<'a> {
     pub slopes: Option<Tensor<'a>>,
     pub dropout: Option<(f32, Tensor<'a>)>,
     pub variant: Option<(&'a Variant, &'a [(&'a str, Arg<'a>)])>,
+}
+
+impl<'a> Attention<'a> {
+    /// Turns each score into `cap * tanh(score / cap)`. `cap` must be positive.
+    pub fn soft_cap(mut self, cap: f32) -> Self {
+        self.options.scores.soft_cap = Some(cap);
+        self
+    }
+
+    /// Lowers each score, after any soft cap, by its head's slope times the distance from its key to
+    /// the one that its query stands at. `slopes` is contiguous `f32` of shape `[heads]` or
+    /// `[batch, heads]`.
+    pub fn alibi<T>(mut self, slopes: Tensor<'a, T>) -> Self {
+        self.options.scores.slopes = Some(slopes.untyped());
+        self
+    }
+
+    /// Zeroes each weight with this `probability`, and scales the others to keep their mean. `seed` is
+    /// an `i64` of shape `[1]`, which must be the same in both passes.
+    pub fn dropout<T>(mut self, probability: f32, seed: Tensor<'a, T>) -> Self {
+        self.options.scores.dropout = Some((probability, seed.untyped()));
+        self
+    }
+
+    /// Runs the kernels of `variant`, with an argument for each of its fields: a scalar of the field's
+    /// type, or a contiguous tensor for a table.
+    pub fn variant(mut self, variant: &'a Variant, arguments: &'a [(&'a str, Arg<'a>)]) -> Self {
+        self.options.scores.variant = Some((variant, arguments));
+        self
+    }
 }
 
 impl<'a> Scores<'a> {
@@ -130,12 +160,10 @@ impl<'a> Problem<'a> {
     /// On the simulator, checks what the variant states about the blocks of `pass`. That need not hold
     /// for tables that a guard has found unfit.
     pub fn audit(&self, device: &Device, pass: &Build, own: &Arguments) -> Result<()> {
-        let is_due = device.is_simulator() && !device.is_alarmed();
-        match is_due.then(|| pass.companion(device, Companion::Audit)).flatten() {
-            // SAFETY: it reads no more than the pass does.
-            Some(audit) => unsafe { self.launch_for_each_head(device, audit, &[], own) },
-            None => Ok(()),
-        }
+        let audit = device.is_simulator().then(|| pass.companion(device, Companion::Audit));
+        let Some(audit) = audit.flatten() else { return Ok(()) };
+        // SAFETY: it reads no more than the pass does.
+        device.unless_alarmed(|| unsafe { self.launch_for_each_head(device, audit, &[], own) })
     }
 
     /// Launches a companion, with a CTA for each query head of each sequence.

@@ -95,6 +95,14 @@ impl Variant {
         plain.filter_map(|key| key.dtype.zip(key.head_dim)).collect()
     }
 
+    /// Those of all its kernels, in a fixed order.
+    #[doc(hidden)]
+    pub fn bundles(&self) -> impl Iterator<Item = &Bundle> {
+        let mut all = Vec::from_iter(self.kernels.all().flat_map(Kernel::bundles).flatten());
+        all.sort_by_key(|bundle| (&bundle.name, bundle.arch.name()));
+        all.into_iter()
+    }
+
     fn forward_passes(&self, arch: Arch) -> impl Iterator<Item = Build<'_>> {
         self.kernels.builds(arch, Role::Forward, |key| key.companion.is_none())
     }

@@ -3,21 +3,22 @@
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use tlx_kernels::{Centre, MxScales, Quantiser};
-use tlx_runtime::{Device as Card, Error, Result, Tensor};
+use tlx_runtime::{Device as Card, Error, Result};
 
 use crate::attention::view;
-use crate::device::Device;
-use crate::error::exception_on;
+use crate::device::Site;
 use crate::options::bound;
-use crate::tensor::RawTensor;
+use crate::prepared::enqueue;
+use crate::tensor::{Contiguous, Fresh, RawTensor, Strided};
+use crate::tuning::Tuning;
 
 /// `_quantise.Rounding`.
 #[derive(FromPyObject)]
-struct Rounding {
-    offsets: Option<RawTensor>,
+pub struct Rounding {
+    offsets: Option<Contiguous>,
     q: Option<RawTensor>,
-    q_offsets: Option<RawTensor>,
-    k: Option<RawTensor>,
+    q_offsets: Option<Contiguous>,
+    k: Option<Strided>,
     k_scales: Option<RawTensor>,
     along: Option<PyBackedStr>,
     centre: Option<PyBackedStr>,
@@ -50,40 +51,21 @@ impl Rounding {
     }
 }
 
-/// The device and stream, the tensor in bfloat16, and how it is rounded.
-#[derive(FromPyObject)]
-pub struct Call(Py<Device>, usize, RawTensor, Rounding);
-
-impl Call {
-    /// Runs `kernel` on the quantiser and `data`, without the interpreter's lock.
-    fn run(
-        &self,
-        py: Python,
-        data: &RawTensor,
-        kernel: impl Send + FnOnce(&Card, Quantiser, Tensor) -> Result<()>,
-    ) -> PyResult<()> {
-        let Self(device, stream, x, rounding) = self;
-        let device = device.get().on_stream(*stream);
-        let outcome = py.detach(|| {
-            kernel(&device, rounding.quantiser(&device, x)?, view(&device, "data", data)?)
-        });
-        outcome.map_err(|error| exception_on(&device, error))
-    }
-}
-
-/// Enqueues the rounding. Only MXFP8 along both axes has `transposed` scales.
+/// Rounds the one input to data and scales. Only MXFP8 along both axes has transposed scales too.
 #[pyfunction]
-#[pyo3(signature = (call, data, scales, transposed=None))]
 pub fn quantise(
     py: Python,
-    call: Call,
-    #[pyo3(from_py_with = RawTensor::fresh)] data: RawTensor,
-    #[pyo3(from_py_with = RawTensor::fresh)] scales: RawTensor,
-    transposed: Option<RawTensor>,
+    inputs: [Strided; 1],
+    rounding: Rounding,
+    _tuning: &Tuning,
+    results: Vec<Fresh>,
 ) -> PyResult<()> {
-    call.run(py, &data, |device, quantiser, data| {
-        let scales = view(device, "scales", &scales)?;
-        let scales = match (call.3.along.as_deref(), &transposed) {
+    let [x] = &inputs;
+    enqueue(py, &Site::of("attention", "x", x.owner.bind(py))?, |device| {
+        let quantiser = rounding.quantiser(device, x)?;
+        let (data, scales) =
+            (view(device, "data", &results[0])?, view(device, "scales", &results[1])?);
+        let scales = match (rounding.along.as_deref(), results.get(2)) {
             (None, _) => return quantiser.to_fp8(device, data, scales),
             (Some("head_dim"), _) => MxScales::along_head_dim(scales),
             (Some("sequence"), _) => MxScales::along_sequence(scales),
@@ -94,10 +76,19 @@ pub fn quantise(
     })
 }
 
-/// Enqueues the way back to bfloat16.
+/// Writes the numbers that data and its scales stand for, in FP8 or in MXFP8 along the head dim.
 #[pyfunction]
-pub fn dequantise(py: Python, call: Call, data: RawTensor, scales: RawTensor) -> PyResult<()> {
-    call.run(py, &data, |device, quantiser, data| {
-        quantiser.dequantise(device, data, view(device, "scales", &scales)?)
+pub fn dequantise(
+    py: Python,
+    inputs: [Bound<PyAny>; 2],
+    rounding: Rounding,
+    _tuning: &Tuning,
+    results: [Fresh; 1],
+) -> PyResult<()> {
+    let (data, scales) = (&inputs[0].extract::<Strided>()?, &inputs[1].extract::<Contiguous>()?);
+    let [x] = &results;
+    enqueue(py, &Site::of("attention", "x", x.owner.bind(py))?, |device| {
+        let quantiser = rounding.quantiser(device, x)?;
+        quantiser.dequantise(device, view(device, "data", data)?, view(device, "scales", scales)?)
     })
 }

@@ -95,8 +95,8 @@ def quantised(attend, **inputs):
 
 
 def block_keys(device: str, head_dim: int) -> int:
-    native = tlx_kernels._device.locate("test", "device", torch.empty(0, device=device).device)[0]
-    shipped = {it.name: it.constants for it in tlx_kernels._native.shipped_kernels(native)}
+    tensor = torch.empty(1, device=device)
+    shipped = {it.name: it.constants for it in tlx_kernels._native.shipped_kernels(tensor)}
     widest = max(2 ** math.ceil(math.log2(head_dim)), 64)
     return shipped[f"fp8_forward_e4m3_d{widest}"]["block_rows"]
 

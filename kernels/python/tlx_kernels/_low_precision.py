@@ -13,7 +13,7 @@ from ._block_mask import expect_whole_blocks
 from ._call import FLASH_NAMES, Result, check, lengths, usual_options
 from ._chosen_blocks import Blocks, block_options
 from ._errors import FUNCTION, about, expect_tensor, expect_unnested, refusing_as, unsupported
-from ._operator import Tensors
+from ._operator import Tensors, prepared
 from ._options import Options
 from ._passes import attend, forward
 from ._quantise import FP8_TYPES, Rounding, dequantise, quantise
@@ -27,6 +27,7 @@ _NAMES = FLASH_NAMES | {
 }
 
 
+@prepared
 def fp8_attention(
     q: Tensor,
     k: Tensor,
@@ -98,6 +99,7 @@ def fp8_attention(
     return (out, lse) if return_lse else out
 
 
+@prepared
 def mxfp8_attention(
     q: Tensor,
     k: Tensor,

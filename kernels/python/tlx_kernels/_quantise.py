@@ -6,12 +6,9 @@ import torch
 from torch import Tensor
 
 from . import _native, _notes
-from ._allocate import Allocate, allocator, new_empty
 from ._arguments import flag, integer
-from ._device import locate
 from ._errors import FUNCTION, about, bad_number, expect_tensor, expect_unnested, refusing_as
-from ._operator import Operator, Tensors
-from ._tuning import Tuning
+from ._operator import Operator, Tensors, prepared
 
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _NAMES = {"offsets": "cu_seqlens"}
@@ -37,6 +34,7 @@ class Rounding(NamedTuple):
     sm_margin: int = 0
 
 
+@prepared
 def quantise_fp8(
     x: Tensor,
     cu_seqlens: Tensor | None = None,
@@ -74,10 +72,11 @@ def quantise_fp8(
             raise bad_number(FUNCTION, "rotation_seed", rotation_seed, "is not from 0 to 2^32 - 1")
         centred = "any" if flag(FUNCTION, "centre", centre) else None
         rounding = Rounding(cu_seqlens, dtype=dtype, centre=centred, seed=rotation_seed)
-        data, scales = quantise([x.detach()], rounding)
+        data, scales = quantise([x], rounding)
         return data, scales
 
 
+@prepared
 def quantise_mxfp8(
     x: Tensor,
     cu_seqlens: Tensor | None = None,
@@ -105,7 +104,7 @@ def quantise_mxfp8(
             reason = f'expected "head_dim" or "sequence", found {along!r}'
             raise ValueError(about(FUNCTION, "along", reason))
         centred = "keys" if flag(FUNCTION, "centre", centre) and along == "head_dim" else None
-        data, scales = quantise([x.detach()], Rounding(cu_seqlens, along=along, centre=centred))
+        data, scales = quantise([x], Rounding(cu_seqlens, along=along, centre=centred))
         return data, scales
 
 
@@ -115,41 +114,26 @@ def _check(x: Tensor, offsets: Tensor | None) -> None:
         expect_tensor("offsets", offsets)
 
 
-def _new_rounded(inputs: Tensors, rounding: Rounding, allocate: Allocate = new_empty) -> Tensors:
+def _new_rounded(inputs: Tensors, rounding: Rounding) -> Tensors:
     """The data and its scales, and for squares their scales along the sequence too."""
     [x], is_centred = inputs, rounding.centre is not None
-    data = allocate(x, (*x.shape,), rounding.dtype)
+    data = x.new_empty(x.shape, dtype=rounding.dtype)
     if rounding.along is None:
         for_keys = rounding.k is not None
         rotated = for_keys or rounding.seed is not None
         length = _notes.fp8_length(x, centred=is_centred, rotated=rotated, for_keys=for_keys)
-        return data, allocate(x, _notes.shape(x, rounding.offsets, length), torch.float32)
+        return data, x.new_empty(_notes.shape(x, rounding.offsets, length), dtype=torch.float32)
     first, *rest = _notes.MX_LENGTHS[rounding.along]
     lengths = (_notes.MX_CENTRED if is_centred else first, *rest)
     shapes = [(*_notes.shape(x, rounding.offsets, it), _notes.PACKED_BYTES) for it in lengths]
-    return data, *[allocate(x, shape, torch.float8_e8m0fnu) for shape in shapes]
-
-
-def _quantise(inputs: Tensors, rounding: Rounding, tuning: Tuning) -> Tensors:
-    [x] = inputs
-    call = *locate(FUNCTION, "x", x.device), x, rounding
-    results = _new_rounded(inputs, rounding, allocator(x))
-    _native.quantise(call, *results)
-    return results
+    return data, *[x.new_empty(shape, dtype=torch.float8_e8m0fnu) for shape in shapes]
 
 
 def _new_unrounded(inputs: Tensors, rounding: Rounding) -> Tensors:
     return [inputs[0].new_empty(inputs[0].shape, dtype=torch.bfloat16)]
 
 
-def _dequantise(inputs: Tensors, rounding: Rounding, tuning: Tuning) -> Tensors:
-    """The numbers that data and its scales stand for, in FP8 or in MXFP8 along the head dim."""
-    [x] = _new_unrounded(inputs, rounding)
-    _native.dequantise((*locate(FUNCTION, "x", x.device), x, rounding), *inputs)
-    return [x]
-
-
-quantise = Operator("quantise", Rounding, _quantise, _new_rounded, input_names=lambda _: ["x"])
+quantise = Operator("quantise", Rounding, _native.quantise, _new_rounded, (), lambda _: ["x"])
 dequantise = Operator(
-    "dequantise", Rounding, _dequantise, _new_unrounded, input_names=lambda _: ["data", "scales"]
+    "dequantise", Rounding, _native.dequantise, _new_unrounded, (), lambda _: ["data", "scales"]
 )

@@ -13,7 +13,6 @@ from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 import tlx_kernels
 
@@ -61,7 +60,6 @@ class Data(Protocol):
 class Passes:
     forward: Callable[[], Tensor]
     backward: Callable[[], tuple[Tensor, ...]]
-    note: str
 
 
 def bind(work: Workload, data: Data) -> Passes | None:
@@ -79,7 +77,7 @@ def bind(work: Workload, data: Data) -> Passes | None:
         plan = _plan(work, data) if SCHEDULER == "plan" else None
     inputs = (*data.outs, *data.lses) if work.kind == "merge" else (data.q, data.k, data.v)
     leaves = [tensor.detach().requires_grad_(work.has_backward) for tensor in inputs]
-    attend, note = _attention(work, data), ""
+    attend = _attention(work, data)
 
     def forward() -> Tensor:
         with tlx_kernels.tuning(
@@ -91,22 +89,8 @@ def bind(work: Workload, data: Data) -> Passes | None:
         ):
             return attend(*leaves)
 
-    try:
-        out = forward()
-    except ValueError:
-        dim = -(-max(data.q.shape[-1], data.v.shape[-1]) // 8) * 8
-        if dim == data.q.shape[-1] == data.v.shape[-1]:
-            raise
-        attend, note = partial(_padded, attend, dim), f"padded to {dim}"
-        out = forward()
-    backward = partial(torch.autograd.grad, out, leaves, data.dout, retain_graph=True)
-    return Passes(forward, backward, note)
-
-
-def _padded(attend: Attend, dim: int, *qkv: Tensor) -> Tensor:
-    """What a user does about head dims that the library refuses."""
-    padded = (x if x.shape[-1] == dim else pad(x, (0, dim - x.shape[-1])) for x in qkv)
-    return attend(*padded)[..., : qkv[2].shape[-1]]
+    backward = partial(torch.autograd.grad, forward(), leaves, data.dout, retain_graph=True)
+    return Passes(forward, backward)
 
 
 def _window(work: Workload) -> tuple[int | None, None]:

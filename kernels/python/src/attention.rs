@@ -1,16 +1,23 @@
 //! Attention on the Python half's tensors.
+//!
+//! Like every operator's function, each takes its inputs, its options, the tuning and its unwritten
+//! results, and then any arguments of its own.
 
+use std::ffi::CString;
 use std::sync::{Mutex, PoisonError};
 
+use pyo3::exceptions::{PyRuntimeError, PyUserWarning};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedStr;
 use tlx_kernels::{Attention, Gradients, MxScales, Selection};
-use tlx_runtime::{Result, Tensor};
+use tlx_runtime::{Device, Error, Result, Tensor};
 
-use crate::device::Device;
+use crate::device::Site;
 use crate::error::exception_on;
-use crate::options::{Options, Tuning};
-use crate::tensor::{Qkv, RawTensor};
+use crate::options::Options;
+use crate::prepared::{enqueue, forbid_repeats, operand};
+use crate::tensor::{Contiguous, Fresh, RawTensor, Strided, qkv};
+use crate::torch::Torch;
+use crate::tuning::Tuning;
 use crate::variant::VariantCall;
 
 /// An order for the forward pass's tiles.
@@ -18,14 +25,14 @@ use crate::variant::VariantCall;
 pub struct Plan {
     tiles: tlx_kernels::Plan,
     /// The stream that frees it, and then each other one that has used it.
-    streams: Mutex<Vec<(usize, tlx_runtime::Device)>>,
+    streams: Mutex<Vec<(usize, Device)>>,
 }
 
 impl Plan {
-    pub fn used_on(&self, stream: usize, device: &tlx_runtime::Device) -> &tlx_kernels::Plan {
+    pub fn used_on(&self, site: &Site) -> &tlx_kernels::Plan {
         let mut streams = self.streams.lock().unwrap_or_else(PoisonError::into_inner);
-        if streams.iter().all(|(known, _)| *known != stream) {
-            streams.push((stream, device.clone()));
+        if streams.iter().all(|(known, _)| *known != site.stream) {
+            streams.push((site.stream, site.device.clone()));
         }
         &self.tiles
     }
@@ -39,148 +46,170 @@ impl Drop for Plan {
     }
 }
 
-/// What both passes take: the device and stream, `q`, `k` and `v`, and all that varies.
-#[derive(FromPyObject)]
-pub struct Call(Py<Device>, usize, Qkv, Options, Tuning, Option<VariantCall>);
+type Inputs<'py> = Vec<Bound<'py, PyAny>>;
 
-impl Call {
-    /// Gives `run` the device and the attention that the call describes.
-    fn with<R>(
-        &self,
-        run: impl FnOnce(&tlx_runtime::Device, Attention) -> PyResult<Result<R>>,
-    ) -> PyResult<R> {
-        let Self(device, stream, Qkv([q, k, v]), options, tuning, variant) = self;
-        let device = &device.get().on_stream(*stream);
-        let describe_and_run = || {
-            let blocks = options.blocks(device)?;
-            let variant = variant.as_ref().map(|it| it.bind(device)).transpose()?;
-            let mut attention =
-                Attention::new(view(device, "q", q)?, view(device, "k", k)?, view(device, "v", v)?);
-            if let Some((variant, arguments)) = &variant {
-                attention = attention.variant(variant, arguments);
-            }
-            let attention = options.apply(device, attention, &blocks)?;
-            Ok(run(device, tuning.apply(device, *stream, attention)?))
+/// What all passes take.
+struct Call<'a> {
+    site: Site,
+    qkv: [RawTensor; 3],
+    options: Options,
+    tuning: &'a Tuning,
+    variant: Option<VariantCall>,
+}
+
+impl<'a> Call<'a> {
+    fn new(inputs: &Inputs, options: &Bound<PyAny>, tuning: &'a Tuning) -> PyResult<Self> {
+        let (own, tables) = inputs.split_at(inputs.len().min(3));
+        let (variant, options) = (VariantCall::of(options, tables)?, options.extract::<Options>()?);
+        let qkv = match &options.rounded[..] {
+            [] => qkv(&own.iter().map(|it| it.extract()).collect::<PyResult<Vec<Strided>>>()?)?,
+            rounded => qkv(rounded)?,
         };
-        let raise = |error| exception_on(device, error);
-        describe_and_run().map_err(raise)??.map_err(raise)
+        Ok(Self { site: Site::of("attention", "q", &own[0])?, qkv, options, tuning, variant })
     }
-}
 
-pub fn view<'a>(
-    device: &tlx_runtime::Device,
-    name: &str,
-    raw: &'a RawTensor,
-) -> Result<Tensor<'a>> {
-    raw.view(None, device, "attention", name)
-}
-
-/// Runs `pass` without the interpreter's lock, on scratch from `allocate(bytes)` if it needs any.
-fn with_scratch(
-    allocate: &Bound<PyAny>,
-    device: &tlx_runtime::Device,
-    attention: Attention,
-    bytes: Result<usize>,
-    pass: impl Send + FnOnce(Attention) -> Result<()>,
-) -> PyResult<Result<()>> {
-    let py = allocate.py();
-    match bytes {
-        // The pass has the same error, and perhaps one that comes before it.
-        Ok(0) | Err(_) => Ok(py.detach(|| pass(attention))),
-        Ok(bytes) => {
-            let raw = RawTensor::fresh(&allocate.call1((bytes,))?)?;
-            Ok(py.detach(|| pass(attention.scratch(view(device, "scratch", &raw)?))))
+    /// Gives `run` the attention that the call describes.
+    fn describe<R>(&self, run: impl FnOnce(&Attention) -> Result<R>) -> Result<R> {
+        let (Self { site, qkv: [q, k, v], options, .. }, device) = (self, &self.site.device);
+        let mut attention =
+            Attention::new(view(device, "q", q)?, view(device, "k", k)?, view(device, "v", v)?);
+        let blocks = options.blocks(device)?;
+        let variant = self.variant.as_ref().map(|it| it.bind(device)).transpose()?;
+        if let Some((variant, arguments)) = &variant {
+            attention = attention.variant(variant, arguments);
         }
+        run(&self.tuning.apply(site, options.apply(device, attention, &blocks)?)?)
+    }
+
+    fn enqueue(
+        &self,
+        py: Python,
+        pass: impl Send + FnOnce(&Device, &Attention) -> Result<()>,
+    ) -> PyResult<()> {
+        enqueue(py, &self.site, |device| self.describe(|attention| pass(device, attention)))
     }
 }
 
-/// Enqueues the forward pass. MXFP8's backward pass needs `centred_lse`.
+pub fn view<'a>(device: &Device, name: &str, raw: &'a RawTensor) -> Result<Tensor<'a>> {
+    Ok(operand(raw, raw.view(None, device, "attention", name)?))
+}
+
+/// Writes the output, the LSE and, for MXFP8's backward pass, the LSE of the centred keys.
 #[pyfunction]
-#[pyo3(signature = (call, allocate, out, lse, centred_lse=None))]
 pub fn attention_forward(
-    call: Call,
-    allocate: &Bound<PyAny>,
-    #[pyo3(from_py_with = RawTensor::fresh)] out: RawTensor,
-    #[pyo3(from_py_with = RawTensor::fresh)] lse: RawTensor,
-    centred_lse: Option<RawTensor>,
+    inputs: Inputs,
+    options: &Bound<PyAny>,
+    tuning: &Tuning,
+    results: Vec<Fresh>,
 ) -> PyResult<()> {
-    call.with(|device, attention| {
-        let bytes = attention.forward_scratch_bytes(device);
-        with_scratch(allocate, device, attention, bytes, |attention| {
-            let mut attention = attention;
-            if let Some(lse) = &centred_lse {
-                attention = attention.centred_lse(view(device, "centred_lse", lse)?);
+    Call::new(&inputs, options, tuning)?.enqueue(options.py(), |device, attention| {
+        let (out, lse) = (view(device, "out", &results[0])?, view(device, "lse", &results[1])?);
+        match results.get(2) {
+            Some(it) => {
+                attention.centred_lse(view(device, "centred_lse", it)?).forward(device, out, lse)
             }
-            attention.forward(device, view(device, "out", &out)?, view(device, "lse", &lse)?)
-        })
+            None => attention.forward(device, out, lse),
+        }
     })
 }
 
-/// Enqueues the backward pass, which reads `out`, `lse` and `dout`, and writes `dq`, `dk`, `dv`
-/// and the gradients of the variant's `learned` tensors.
+/// Writes the gradients of the inputs up to `v`, and then those of the variant's learned tables.
 ///
 /// MXFP8 takes the LSE of the centred keys, and `rounded_dout` with its scales along both axes.
 #[pyfunction]
 pub fn attention_backward(
-    call: Call,
-    allocate: &Bound<PyAny>,
-    read: [RawTensor; 3],
-    written: Qkv,
-    dlse: Option<RawTensor>,
-    learned: Vec<(PyBackedStr, RawTensor)>,
+    inputs: Inputs,
+    options: &Bound<PyAny>,
+    tuning: &Tuning,
+    results: Vec<Fresh>,
+    read: (Strided, Contiguous, RawTensor),
+    dlse: Option<Bound<PyAny>>,
     rounded_dout: Option<[RawTensor; 3]>,
 ) -> PyResult<()> {
-    call.with(|device, attention| {
-        let bytes = attention.backward_scratch_bytes(device);
-        with_scratch(allocate, device, attention, bytes, |attention| {
-            let ([out, lse, dout], Qkv([dq, dk, dv])) = (&read, &written);
-            let of = |name, raw| view(device, name, raw);
-            let (mut attention, out, lse) = (attention, of("out", out)?, of("lse", lse)?);
-            let mut gradients =
-                Gradients::new(of("dout", dout)?, of("dq", dq)?, of("dk", dk)?, of("dv", dv)?);
-            if let Some(dlse) = &dlse {
-                gradients = gradients.dlse(view(device, "dlse", dlse)?);
-            }
-            if let Some(rounded) = &rounded_dout {
-                let part = |index: usize| view(device, "dout", &rounded[index]);
-                gradients = gradients.mxfp8_dout(part(0)?, MxScales::squares(part(1)?, part(2)?));
-                attention = attention.centred_lse(lse);
-            }
-            let learned = learned.iter().map(|(name, raw)| Ok((&**name, view(device, name, raw)?)));
-            let learned = learned.collect::<Result<Vec<_>>>()?;
-            attention.backward(device, out, lse, gradients.learned(&learned))
-        })
+    let (py, mut call) = (options.py(), Call::new(&inputs, options, tuning)?);
+    let (torch, learned) =
+        (Torch::get(py)?, call.variant.as_ref().map_or("", VariantCall::learned));
+    if torch.is_deterministic(py)? {
+        match learned.split_whitespace().next() {
+            Some(name) => object_to_atomics(py, name)?,
+            None => call.options.deterministic = true,
+        }
+    }
+    let dlse = match dlse {
+        Some(dlse) if !torch.is_zero(&dlse)? => Some(dlse.extract::<Contiguous>()?),
+        _ => None,
+    };
+    let (own, of_tables) = results.split_at(results.len().min(3));
+    let ((out, lse, dout), [dq, dk, dv]) = (&read, &qkv(own)?);
+    call.enqueue(py, |device, attention| {
+        let of = |name, raw| view(device, name, raw);
+        let (mut attention, out, lse) = (*attention, of("out", out)?, of("lse", lse)?);
+        let mut gradients =
+            Gradients::new(of("dout", dout)?, of("dq", dq)?, of("dk", dk)?, of("dv", dv)?);
+        if let Some(dlse) = &dlse {
+            gradients = gradients.dlse(of("dlse", dlse)?);
+        }
+        if let Some([data, by_rows, by_columns]) = &rounded_dout {
+            let scales = MxScales::squares(of("dout", by_rows)?, of("dout", by_columns)?);
+            gradients = gradients.mxfp8_dout(of("dout", data)?, scales);
+            attention = attention.centred_lse(lse);
+        }
+        let learned = learned.split_whitespace().zip(of_tables);
+        let learned = learned.map(|(name, raw)| Ok((name, view(device, name, raw)?)));
+        attention.backward(
+            device,
+            out,
+            lse,
+            gradients.learned(&learned.collect::<Result<Vec<_>>>()?),
+        )
     })
 }
 
-/// Enqueues the selection of blocks, and writes it to `mask`.
+/// Does what `torch.use_deterministic_algorithms` asks of an operation that cannot comply.
+fn object_to_atomics(py: Python, name: &str) -> PyResult<()> {
+    let reason =
+        "its gradient is not deterministic; detach it, or pass `warn_only=True` to PyTorch";
+    let message = Error::argument("attention", name, reason).to_string();
+    let torch = Torch::get(py)?.module(py);
+    if !torch.call_method0("is_deterministic_algorithms_warn_only_enabled")?.is_truthy()? {
+        return Err(PyRuntimeError::new_err(message));
+    }
+    forbid_repeats();
+    PyErr::warn(py, &py.get_type::<PyUserWarning>(), &CString::new(message)?, 1)
+}
+
+/// Writes the mask of the blocks that are selected.
 #[pyfunction]
+#[expect(clippy::too_many_arguments, reason = "they are the operator's")]
 pub fn select_blocks(
-    call: Call,
-    allocate: &Bound<PyAny>,
-    mask: RawTensor,
+    inputs: Inputs,
+    options: &Bound<PyAny>,
+    tuning: &Tuning,
+    results: [Fresh; 1],
+    _shape: &Bound<PyAny>,
     ratio: f32,
     query_block: usize,
     keep_diagonal: bool,
 ) -> PyResult<()> {
     let selection = Selection::new(ratio).query_block(query_block).keep_diagonal(keep_diagonal);
-    call.with(|device, attention| {
-        let mask = || view(device, "mask", &mask);
-        let bytes = mask().and_then(|it| attention.select_scratch_bytes(selection, it.shape()));
-        with_scratch(allocate, device, attention, bytes, |it| it.select(device, selection, mask()?))
+    Call::new(&inputs, options, tuning)?.enqueue(options.py(), |device, attention| {
+        attention.select(device, selection, view(device, "mask", &results[0])?)
     })
 }
 
 /// Makes a plan from the host's copies of the offsets.
 #[pyfunction]
 pub fn attention_plan(
-    call: Call,
+    inputs: Inputs,
+    options: &Bound<PyAny>,
     q_offsets: Option<Vec<i32>>,
     k_offsets: Option<Vec<i32>>,
 ) -> PyResult<Plan> {
-    let (queries, keys) = (q_offsets.as_deref(), k_offsets.as_deref());
-    call.with(|device, attention| {
-        let streams = Mutex::new(vec![(call.1, device.clone())]);
-        Ok(attention.make_plan(device, queries, keys).map(|tiles| Plan { tiles, streams }))
-    })
+    let tuning = Tuning::in_force(options.py())?;
+    let call = Call::new(&inputs, options, tuning.get())?;
+    let Site { stream, device, .. } = &call.site;
+    let tiles =
+        call.describe(|it| it.make_plan(device, q_offsets.as_deref(), k_offsets.as_deref()));
+    let tiles = tiles.map_err(|error| exception_on(device, error))?;
+    Ok(Plan { tiles, streams: Mutex::new(vec![(*stream, device.clone())]) })
 }

@@ -2,18 +2,19 @@
 
 use pyo3::prelude::*;
 use tlx_kernels::{BlockAttention, Gradients, Rotary};
-use tlx_runtime::Result;
+use tlx_runtime::{Device, Result};
 
 use crate::attention::view;
-use crate::device::Device;
-use crate::error::exception_on;
-use crate::tensor::{Qkv, RawTensor};
+use crate::device::Site;
+use crate::prepared::enqueue;
+use crate::tensor::{Contiguous, Fresh, RawTensor, Strided, qkv, readable_gradient};
+use crate::tuning::Tuning;
 
 /// `_block.Options`.
 #[derive(FromPyObject)]
-struct Options {
-    offsets: RawTensor,
-    sinu_pos: Option<RawTensor>,
+pub struct Options {
+    offsets: Contiguous,
+    sinu_pos: Option<Strided>,
     block_size: usize,
     causal: bool,
     scale: Option<f32>,
@@ -22,61 +23,73 @@ struct Options {
     sm_margin: u32,
 }
 
-/// What both passes take: the device and stream, `q`, `k` and `v`, the options and the checking mode.
-#[derive(FromPyObject)]
-pub struct Call(Py<Device>, usize, Qkv, Options, bool);
-
-impl Call {
-    /// Runs `pass` without the interpreter's lock.
-    fn run(
+impl Options {
+    fn enqueue(
         &self,
         py: Python,
-        pass: impl Send + FnOnce(&tlx_runtime::Device, BlockAttention) -> Result<()>,
+        (inputs, tuning): (&[Strided], &Tuning),
+        pass: impl Send + FnOnce(&Device, BlockAttention) -> Result<()>,
     ) -> PyResult<()> {
-        let device = self.0.get().on_stream(self.1);
-        let outcome = py.detach(|| pass(&device, self.attention(&device)?));
-        outcome.map_err(|error| exception_on(&device, error))
+        let qkv = qkv(inputs)?;
+        enqueue(py, &Site::of("attention", "q", qkv[0].owner.bind(py))?, |device| {
+            pass(device, self.attention(device, &qkv)?.check_offsets(tuning.check_offsets))
+        })
     }
 
-    fn attention(&self, device: &tlx_runtime::Device) -> Result<BlockAttention<'_>> {
-        let Self(_, _, Qkv([q, k, v]), options, check_offsets) = self;
+    fn attention<'a>(
+        &'a self,
+        device: &Device,
+        [q, k, v]: &'a [RawTensor; 3],
+    ) -> Result<BlockAttention<'a>> {
         let (q, k, v) = (view(device, "q", q)?, view(device, "k", k)?, view(device, "v", v)?);
-        let mut attention =
-            BlockAttention::new(q, k, v, view(device, "offsets", &options.offsets)?)
-                .block_size(options.block_size)
-                .causal(options.causal)
-                .sm_margin(options.sm_margin)
-                .check_offsets(*check_offsets);
-        if let Some(scale) = options.scale {
+        let mut attention = BlockAttention::new(q, k, v, view(device, "offsets", &self.offsets)?)
+            .block_size(self.block_size)
+            .causal(self.causal)
+            .sm_margin(self.sm_margin);
+        if let Some(scale) = self.scale {
             attention = attention.scale(scale);
         }
-        if let Some(table) = &options.sinu_pos {
+        if let Some(table) = &self.sinu_pos {
             let rotary = Rotary::new(view(device, "sinu_pos", table)?);
-            attention = attention
-                .rotary(rotary.interleaved(options.interleaved).rotate_v(options.rotate_v));
+            attention =
+                attention.rotary(rotary.interleaved(self.interleaved).rotate_v(self.rotate_v));
         }
         Ok(attention)
     }
 }
 
-/// Enqueues the forward pass.
+/// Writes the output.
 #[pyfunction]
 pub fn block_forward(
     py: Python,
-    call: Call,
-    #[pyo3(from_py_with = RawTensor::fresh)] out: RawTensor,
+    inputs: Vec<Strided>,
+    options: Options,
+    tuning: &Tuning,
+    results: [Fresh; 1],
 ) -> PyResult<()> {
-    call.run(py, |device, attention| attention.forward(device, view(device, "out", &out)?))
+    options.enqueue(py, (&inputs, tuning), |device, attention| {
+        attention.forward(device, view(device, "out", &results[0])?)
+    })
 }
 
-/// Enqueues the backward pass, which reads `dout`, and writes `dq`, `dk` and `dv`.
+/// Writes the gradient of a packed `qkv`. It keeps no outputs, and has no LSE.
 #[pyfunction]
-pub fn block_backward(py: Python, call: Call, dout: RawTensor, written: Qkv) -> PyResult<()> {
-    call.run(py, |device, attention| {
-        let (Qkv([dq, dk, dv]), of) = (&written, |name, raw| view(device, name, raw));
-        attention.backward(
-            device,
-            Gradients::new(of("dout", &dout)?, of("dq", dq)?, of("dk", dk)?, of("dv", dv)?),
-        )
+pub fn block_backward(
+    inputs: Vec<Strided>,
+    options: Options,
+    tuning: &Tuning,
+    results: [Fresh; 1],
+    _outputs: &Bound<PyAny>,
+    dout: &Bound<PyAny>,
+    _dlse: &Bound<PyAny>,
+) -> PyResult<()> {
+    let (py, [dq, dk, dv]) = (dout.py(), &qkv(&results)?);
+    let like = results[0].owner.bind(py).call_method1("select", (1, 0))?;
+    let dout = readable_gradient(dout, &like)?.extract::<RawTensor>()?;
+    options.enqueue(py, (&inputs, tuning), |device, attention| {
+        let of = |name, raw| view(device, name, raw);
+        let gradients =
+            Gradients::new(of("dout", &dout)?, of("dq", dq)?, of("dk", dk)?, of("dv", dv)?);
+        attention.backward(device, gradients)
     })
 }

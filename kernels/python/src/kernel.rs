@@ -1,21 +1,37 @@
 //! Launching any bundle with Python's values.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyInt};
 use tlx_catalogue::KernelKey;
 use tlx_runtime::abi::ParamKind;
 use tlx_runtime::{Arg, Bundle, Dtype, Error, bf16, f16};
 
-use crate::device::Device;
+use crate::device::Site;
 use crate::error::{exception, exception_on};
 use crate::tensor::{RawTensor, is_tensor};
+use crate::written::written_params;
 
 /// A kernel, built for one or more architectures.
 #[pyclass(frozen, module = "tlx_kernels._native")]
-pub struct Kernel(pub tlx_runtime::Kernel);
+pub struct Kernel {
+    pub kernel: tlx_runtime::Kernel,
+    #[pyo3(get)]
+    name: String,
+    #[pyo3(get)]
+    archs: Vec<&'static str>,
+    #[pyo3(get)]
+    params: Vec<String>,
+    #[pyo3(get)]
+    constants: BTreeMap<String, i64>,
+    /// The parameters through which it may write.
+    #[pyo3(get)]
+    written: BTreeSet<String>,
+}
 
 #[pymethods]
 impl Kernel {
@@ -25,35 +41,34 @@ impl Kernel {
         let bundles = files.iter().map(|(path, bytes)| {
             Bundle::from_bytes(bytes).map_err(|why| PyValueError::new_err(format!("{path}: {why}")))
         });
-        let bundles = bundles.collect::<PyResult<Vec<_>>>()?;
-        tlx_runtime::Kernel::new(bundles).map(Self).map_err(exception)
+        let kernel = tlx_runtime::Kernel::new(bundles.collect::<PyResult<Vec<_>>>()?);
+        let kernel = kernel.map_err(exception)?;
+        let bundles = Vec::from_iter(kernel.bundles().map_err(exception)?);
+        let given = bundles[0].params.iter().filter(|param| param.kind.is_given());
+        Ok(Self {
+            name: bundles[0].name.clone(),
+            archs: bundles.iter().map(|bundle| bundle.arch.name()).collect(),
+            params: given.map(|param| param.name.clone()).collect(),
+            constants: bundles[0].constants.clone(),
+            written: bundles.iter().flat_map(|bundle| written_params(bundle)).collect(),
+            kernel,
+        })
     }
 
-    /// The name, architecture and parameter names of each bundle.
-    fn describe(&self) -> PyResult<Vec<(&str, &str, Vec<&str>)>> {
-        let described = self.0.bundles().map_err(exception)?.map(|bundle| {
-            let given = bundle.params.iter().filter(|param| param.kind.is_given());
-            (&*bundle.name, bundle.arch.name(), given.map(|param| &*param.name).collect())
-        });
-        Ok(described.collect())
-    }
-
-    /// What the first bundle exports.
-    fn constants(&self) -> PyResult<BTreeMap<String, i64>> {
-        let first = self.0.bundles().map_err(exception)?.next();
-        Ok(first.map(|bundle| bundle.constants.clone()).unwrap_or_default())
-    }
-
-    fn launch(
-        &self,
-        py: Python,
-        device: &Device,
-        stream: usize,
-        grid: [u32; 3],
-        args: Vec<(PyBackedStr, Bound<PyAny>)>,
-    ) -> PyResult<()> {
-        let device = device.on_stream(stream);
-        let bundle = self.0.bundle(device.arch()).map_err(exception)?;
+    fn launch(&self, grid: &Bound<PyAny>, args: &Bound<PyDict>) -> PyResult<()> {
+        static INCREMENT_VERSION: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let py = grid.py();
+        let args = args.items().extract::<Vec<(PyBackedStr, Bound<PyAny>)>>()?;
+        let tensors = || args.iter().filter(|(_, value)| is_tensor(value).unwrap_or(false));
+        let Site { device, .. } = match tensors().next() {
+            Some((name, first)) => Site::of(&self.name, name, first)?,
+            None => Site::by_default(py, &self.name, "grid")?,
+        };
+        let grid = three_axes(grid).ok_or_else(|| {
+            let reason = format!("expected 1 to 3 counts, found {grid}");
+            exception(Error::argument(&self.name, "grid", reason))
+        })?;
+        let bundle = self.kernel.bundle(device.arch()).map_err(exception)?;
         let given = args.iter().map(|(name, value)| Given::new(bundle, name, value));
         let given = given.collect::<PyResult<Vec<_>>>()?;
         let mut named = Vec::with_capacity(args.len());
@@ -68,9 +83,23 @@ impl Kernel {
         }
         // SAFETY: as with any native extension, whoever loads a kernel vouches for it; `load` says
         // so.
-        let launched = py.detach(|| unsafe { self.0.launch(&device, grid, &named) });
-        launched.map_err(|error| exception_on(&device, error))
+        let launched = py.detach(|| unsafe { self.kernel.launch(&device, grid, &named) });
+        launched.map_err(|error| exception_on(&device, error))?;
+        let written = tensors().filter(|(name, _)| self.written.contains(&**name));
+        let increment =
+            INCREMENT_VERSION.import(py, "torch.autograd.graph", "increment_version")?;
+        increment.call1((Vec::from_iter(written.map(|(_, tensor)| tensor)),)).map(drop)
     }
+}
+
+/// A grid, from a count or from a sequence of up to three.
+fn three_axes(grid: &Bound<PyAny>) -> Option<[u32; 3]> {
+    let counts = grid.extract::<Vec<Bound<PyAny>>>().unwrap_or_else(|_| vec![grid.clone()]);
+    let mut axes = [1; 3];
+    for (axis, count) in axes.iter_mut().zip(&counts) {
+        *axis = count.cast::<PyInt>().ok()?.extract().ok()?;
+    }
+    (1..=3).contains(&counts.len()).then_some(axes)
 }
 
 /// What an embedded kernel is, for the self-test.
@@ -87,10 +116,10 @@ pub struct Shipped {
     constants: BTreeMap<String, i64>,
 }
 
-/// The embedded kernels that `device` can run, but for the companions of passes.
+/// The embedded kernels that can run on the device of `tensor`, but for the companions of passes.
 #[pyfunction]
-pub fn shipped_kernels(device: &Device) -> Vec<Shipped> {
-    let arch = device.on_stream(0).arch();
+pub fn shipped_kernels(tensor: &Bound<PyAny>) -> PyResult<Vec<Shipped>> {
+    let arch = Site::of("selftest", "device", tensor)?.device.arch();
     let describe = |bundle: &Bundle| {
         let key = KernelKey::of(bundle).filter(|key| key.companion.is_none())?;
         Some(Shipped {
@@ -104,7 +133,7 @@ pub fn shipped_kernels(device: &Device) -> Vec<Shipped> {
             constants: bundle.constants.clone(),
         })
     };
-    tlx_kernels::KERNELS.iter().filter_map(|(_, it)| describe(it.bundle(arch).ok()?)).collect()
+    Ok(tlx_kernels::KERNELS.iter().filter_map(|(_, it)| describe(it.bundle(arch).ok()?)).collect())
 }
 
 enum Given {

@@ -1,35 +1,34 @@
-//! A call's options and tuning, which are read by name from the Python half's named tuples.
+//! A call's options, which are read by name from the Python half's named tuple.
 
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedStr;
-use tlx_kernels::{Alignment, Attention, Blocks, MxScales, Scheduler};
-use tlx_runtime::{Device, Error, Result, Tensor};
+use tlx_kernels::{Alignment, Attention, Blocks, MxScales};
+use tlx_runtime::{Device, Result, Tensor};
 
-use crate::attention::{Plan, view};
-use crate::kernel::Kernel;
-use crate::tensor::RawTensor;
+use crate::attention::view;
+use crate::tensor::{Contiguous, Strided};
 
 /// The fields of `_options.Options` that the builder takes. It alone judges which of them combine.
 #[derive(FromPyObject)]
 pub struct Options {
-    q_offsets: Option<RawTensor>,
-    k_offsets: Option<RawTensor>,
-    k_used: Option<RawTensor>,
-    slopes: Option<RawTensor>,
-    seed: Option<RawTensor>,
-    q_scales: Option<RawTensor>,
-    k_scales: Option<RawTensor>,
-    v_scales: Option<RawTensor>,
-    unrounded_q: Option<RawTensor>,
-    transposed_scales: Vec<RawTensor>,
-    blocks: Vec<RawTensor>,
+    q_offsets: Option<Contiguous>,
+    k_offsets: Option<Contiguous>,
+    k_used: Option<Contiguous>,
+    slopes: Option<Contiguous>,
+    seed: Option<Contiguous>,
+    q_scales: Option<Contiguous>,
+    k_scales: Option<Contiguous>,
+    v_scales: Option<Contiguous>,
+    unrounded_q: Option<Strided>,
+    pub rounded: Vec<Strided>,
+    transposed_scales: Vec<Contiguous>,
+    blocks: Vec<Contiguous>,
     scale: Option<f32>,
     causal: bool,
     window_left: Option<i64>,
     window_right: Option<i64>,
     top_left: bool,
     shared_q: bool,
-    deterministic: bool,
+    pub deterministic: bool,
     sm_margin: u32,
     longest_keys: Option<usize>,
     soft_cap: Option<f32>,
@@ -102,8 +101,8 @@ impl Options {
         let (Some(q), Some(k), Some(v)) = (&self.q_scales, &self.k_scales, &self.v_scales) else {
             return Ok(to);
         };
-        let views = |[q, k, v]: [&'a RawTensor; 3]| -> Result<_> {
-            let of = |name, raw| view(device, name, raw);
+        let views = |[q, k, v]: [&'a Contiguous; 3]| -> Result<_> {
+            let of = |name, raw: &'a Contiguous| view(device, name, raw);
             Ok((of("q_scales", q)?, of("k_scales", k)?, of("v_scales", v)?))
         };
         let (q, k, v) = views([q, k, v])?;
@@ -126,56 +125,4 @@ impl Options {
 /// A side of a window. No sequence is longer than an `i32` counts, so a wider one means the same.
 pub fn bound(side: i64) -> i32 {
     side.clamp(i32::MIN.into(), i32::MAX.into()) as i32
-}
-
-/// `_tuning.Tuning`.
-#[derive(FromPyObject)]
-pub struct Tuning {
-    scheduler: Option<PyBackedStr>,
-    backward_ctas: Option<u32>,
-    check_offsets: bool,
-    forward_kernel: Option<Py<Kernel>>,
-    backward_kernel: Option<Py<Kernel>>,
-    plan: Option<Py<Plan>>,
-}
-
-impl Tuning {
-    pub fn apply<'a>(
-        &'a self,
-        device: &Device,
-        stream: usize,
-        attention: Attention<'a>,
-    ) -> Result<Attention<'a>> {
-        let mut attention = attention.check_offsets(self.check_offsets);
-        if let Some(name) = &self.scheduler {
-            attention = attention.scheduler(scheduler_named(name)?);
-        }
-        if let Some(ctas) = self.backward_ctas {
-            attention = attention.backward_ctas(ctas);
-        }
-        if let Some(plan) = &self.plan {
-            attention = attention.plan(plan.get().used_on(stream, device));
-        }
-        if let Some(kernel) = &self.forward_kernel {
-            // SAFETY: whoever loads a kernel vouches for it; `load` says so.
-            attention = unsafe { attention.with_forward_kernel(&kernel.get().0) };
-        }
-        if let Some(kernel) = &self.backward_kernel {
-            // SAFETY: as above.
-            attention = unsafe { attention.with_backward_kernel(&kernel.get().0) };
-        }
-        Ok(attention)
-    }
-}
-
-fn scheduler_named(name: &str) -> Result<Scheduler> {
-    match name {
-        "zigzag" => Ok(Scheduler::Zigzag),
-        "counter" => Ok(Scheduler::Counter),
-        "launch_control" => Ok(Scheduler::LaunchControl),
-        _ => {
-            let reason = format!("expected zigzag, counter or launch_control, found `{name}`");
-            Err(Error::argument("attention", "scheduler", reason))
-        }
-    }
 }

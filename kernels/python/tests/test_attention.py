@@ -54,6 +54,58 @@ def test_any_finite_scale(any_device: str, scale: float) -> None:
     check(ours, partial(dense, scale=scale, causal=True), q, k, v)
 
 
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(128, 64), (40, 128), (60, 60), (1, 67)])
+def test_any_head_dims(any_device, head_dim, value_dim):
+    shapes = (30, 2, head_dim), (50, 1, head_dim), (50, 1, value_dim)
+    q, k, v = (randn(1, *shape, device=any_device) for shape in shapes)
+    ours = partial(tlx.flash_attn_func, causal=True, return_lse=True)
+    check(ours, partial(dense, causal=True), q, k, v)
+    torch.compiler.reset()
+    compiled = torch.compile(tlx.flash_attn_func, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_equal(*(with_gradients(it, q, k, v) for it in (compiled, tlx.flash_attn_func)))
+    with pytest.raises(ValueError, match="`k` of `flash_attn_func`"):
+        ours(q, torch.cat([k, k[..., :1]], -1), v)
+
+
+def test_every_function_pads_a_head_dim(any_device):
+    qkv, offsets = randn(20, 3, 1, 20, device=any_device), int32([0, 20], any_device)
+    expected = with_gradients(lambda x: tlx.flash_attn_func(*x[None].unbind(2))[0], qkv)
+    for form in [
+        lambda x: tlx.flash_attn_varlen_qkvpacked_func(x, offsets, 20),
+        lambda x: tlx.flash_attn_kvpacked_func(x[None, :, 0], x[None, :, 1:])[0],
+        lambda x: tlx.jagged_flash_attention(*x.unbind(1), offsets, offsets, 20, 20),
+        lambda x: tlx.two_stage_attention(*x[None].unbind(2), 1.0)[0],
+    ]:
+        torch.testing.assert_close(with_gradients(form, qkv), expected)
+
+
+LAYOUTS = {
+    "strided rows": lambda x: torch.stack([x, x], -1)[..., 0],
+    "transposed": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
+    "misaligned": lambda x: torch.cat([x.flatten()[:1], x.flatten()])[1:].view(x.shape),
+    "odd strides": lambda x: torch.cat([x, x[..., :1]], -1)[..., :-1],
+    "negated": lambda x: torch._neg_view(-x),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_any_strides_and_addresses(any_device, layout):
+    q, k, v = (randn(20, 2, 64, device=any_device) for _ in "qkv")
+    others = int32([0, 9, 20], any_device), int32([9, 5], any_device), q[0, :, 0].detach().float()
+
+    def flash(q, k, v, offsets, used, slopes):
+        lengths = offsets, offsets, 11, 11
+        return tlx.flash_attn_varlen_func(q, k, v, *lengths, alibi_slopes=slopes, seqused_k=used)
+
+    def block(q, k, v, offsets, *_):
+        return tlx.block_attention(q, k, v, offsets, v[:, 0].detach())
+
+    for attend in flash, block:
+        expected = with_gradients(lambda *qkv, it=attend: it(*qkv, *others), q, k, v)
+        found = with_gradients(lambda *qkv, it=attend: it(*map(layout, qkv + others)), q, k, v)
+        assert_equal(found, expected)
+
+
 def test_varlen_with_used_keys_and_too_small_a_max_seqlen(device: str) -> None:
     lengths = int32(QUERIES, device), int32(KEYS, device), 1, 1
     used = int32([9, 5, 100], device)

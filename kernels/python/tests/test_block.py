@@ -190,7 +190,6 @@ def test_the_operator():
         ("q", lambda x: x[None]),
         ("k", lambda x: x[:, :1]),
         ("v", lambda x: x[1:]),
-        ("v", lambda x: x.mT.contiguous().mT),
         ("offsets", lambda x: x.long()),
         ("offsets", lambda x: x[:0]),
         ("offsets", lambda x: x.tolist()),

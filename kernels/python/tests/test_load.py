@@ -25,6 +25,23 @@ def test_pointers_and_scalars(tmp_path: Path, device: str) -> None:
     assert torch.equal(y, expected)
 
 
+@pytest.mark.usefixtures("simulator")
+def test_only_what_a_kernel_writes_gets_a_new_version(tmp_path):
+    weights = torch.ones(8, 16, requires_grad=True)
+    for launch in [
+        lambda x, y: tlx_kernels.load(bundles.axpy(tmp_path))(1, x=x, y=y, a=1, n=8),
+        lambda x, y: tlx_kernels.load(bundles.copy_tiles(tmp_path))(1, **{"from": x}, to=y),
+    ]:
+        x, y = torch.ones(8, 16), torch.ones(8, 16)
+        of_x, of_y = (weights * x).sum(), (weights * y).sum()
+        launch(x, y)
+        of_x.backward()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            of_y.backward()
+        with torch.inference_mode():
+            launch(x, y.clone())
+
+
 def test_tensor_maps(tmp_path: Path, device: str) -> None:
     source = torch.randn(20, 48, device=device)[1:, 4:40]
     target = torch.full((24, 40), torch.nan, device=device)

@@ -67,8 +67,8 @@ def test_the_signature_is_the_originals(name: str) -> None:
         ("k", rows(1, 3, 4, 128).half(), ValueError, "expected bf16, found f16"),
         ("k", rows(1, 3, 4, 128).to("meta"), ValueError, "on meta, not on cpu"),
         ("k", rows(1, 3, 4, 128).to_sparse(), ValueError, "strided"),
-        ("v", rows(1, 3, 4, 256)[..., ::2], ValueError, "contiguous last axis"),
-        ("v", rows(1, 3, 4, 136)[..., 1:129], ValueError, "aligned"),
+        ("v", rows(1, 3, 4, 520), ValueError, "head dim is 520"),
+        ("v", rows(), ValueError, "expected shape"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -224,6 +224,7 @@ def test_tuning(tmp_path: Path) -> None:
         ("forward_kernel", "attention.tlx", TypeError),
         ("forward_kernel", other, ValueError),
         ("scheduler", "fastest", ValueError),
+        ("splits", 0, ValueError),
     ]:
         with pytest.raises(error, match=f"argument `{name}`"), tlx_kernels.tuning(**{name: value}):
             flash_attn_func(x, x, x)

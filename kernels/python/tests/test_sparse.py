@@ -14,6 +14,7 @@ from tlx_kernels import (
     block_sparse_attention,
     flash_attn_func,
     select_blocks,
+    tuning,
     two_stage_attention,
 )
 from tlx_kernels.selftest import _reference
@@ -146,6 +147,14 @@ def test_selection_uses_nothing_after_a_query(any_device: str, options: dict[str
         assert shorter[..., : first // 128].equal(mask[:, :, :blocks, : first // 128])
 
 
+@pytest.mark.parametrize("sign", [-1, 0])
+def test_selection_follows_the_sign_of_the_scale(any_device, sign):
+    q, k = (randn(1, rows, 1, 64, device=any_device) for rows in (128, 500))
+    mask = select_blocks(q * sign, k, 0.5, keep_diagonal=False)
+    found = two_stage_attention(q, k, k, 0.5, keep_diagonal=False, softmax_scale=sign / 8)
+    assert found.equal(block_sparse_attention(q, k, k, mask, softmax_scale=sign / 8))
+
+
 def test_later_tokens_change_no_earlier_row(device: str) -> None:
     qkv = torch.randn(3, 1, 768, 1, 64, device=device).bfloat16()
     expected = two_stage_attention(*qkv, 0.5, causal=True)[:, :704]
@@ -161,7 +170,9 @@ def test_an_empty_window_selects_nothing(device: str) -> None:
 def test_a_ratio_of_one_gives_the_dense_bits(device: str) -> None:
     q, k, v = (randn(1, 300, 1, 128, device=device) for _ in range(3))
     options: dict[str, Any] = {"causal": True, "return_lse": True}
-    assert_equal(two_stage_attention(q, k, v, 1.0, **options), flash_attn_func(q, k, v, **options))
+    with tuning(splits=1):
+        dense = flash_attn_func(q, k, v, **options)
+        assert_equal(two_stage_attention(q, k, v, 1.0, **options), dense)
 
 
 def test_no_keys(any_device: str) -> None:

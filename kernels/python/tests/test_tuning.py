@@ -8,7 +8,10 @@ import pytest
 import torch
 
 from tlx_kernels import flash_attn_func, tuning
-from tlx_kernels._tuning import Tuning, in_force
+from tlx_kernels._native import Tuning
+
+in_force = Tuning.in_force
+DEFAULT = in_force()
 
 
 @pytest.mark.parametrize("order", list(permutations(range(3))), ids=str)
@@ -24,7 +27,7 @@ def test_no_choice_outlives_its_block(order: tuple[int, ...]) -> None:
             for number, thread in threads.items():
                 assert thread.submit(in_force).result().backward_ctas == number
             threads.pop(leaving).submit(blocks[leaving].__exit__, None, None, None).result()
-    assert in_force() == Tuning()
+    assert in_force() is DEFAULT
 
 
 def test_a_fork_keeps_only_its_own_threads_blocks() -> None:
@@ -32,7 +35,7 @@ def test_a_fork_keeps_only_its_own_threads_blocks() -> None:
     with ThreadPoolExecutor(1) as thread:
         thread.submit(block.__enter__).result()
         if (child := os.fork()) == 0:
-            os._exit(in_force() != Tuning())
+            os._exit(in_force() is not DEFAULT)
         thread.submit(block.__exit__, None, None, None).result()
     assert os.waitpid(child, 0)[1] == 0
 

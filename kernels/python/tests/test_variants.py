@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tlx_kernels as tlx
-from tlx_kernels import _variant_files
 from tlx_kernels._seed import draw_seed
 from tlx_kernels.selftest._reference import dense, dropout_factors, jagged
 
@@ -124,25 +123,49 @@ def test_a_variant_is_pickled_by_its_folder(decay: tlx.Variant) -> None:
 
 @pytest.mark.usefixtures("simulator", "decay")
 def test_a_graph_names_its_variants_files(tmp_path: Path) -> None:
-    for path in Path(os.environ["TLX_HOW_TO"]).glob("sm_100*/decay_*.tlx"):
-        (tmp_path / path.parent.name).mkdir(exist_ok=True)
-        shutil.copy(path, tmp_path / path.parent.name)
-    variant, inputs = tlx.load_variant(tmp_path, "decay"), [*three("cpu"), torch.rand(2)]
-    graph = make_fx(lambda q, k, v, rates: variant(q, k, v, rates=rates))(*inputs)
+    folders = first, second, third = [tmp_path / name for name in ("first", "second", "third")]
+    for folder in folders:
+        for path in Path(os.environ["TLX_HOW_TO"]).glob("sm_100*/decay_*.tlx"):
+            (folder / path.parent.name).mkdir(exist_ok=True, parents=True)
+            shutil.copy(path, folder / path.parent.name)
+    variant, inputs = tlx.load_variant(first, "decay"), [*three("cpu"), torch.rand(2)]
     expected = variant(*inputs[:3], rates=inputs[3])
 
-    # As in another process, which has loaded nothing.
-    _variant_files.read.cache_clear()
+    def graph_for(folder):
+        """As in another process, which has loaded nothing from there."""
+        graph = make_fx(lambda q, k, v, rates: variant(q, k, v, rates=rates))(*inputs)
+        [node] = graph.graph.find_nodes(
+            op="call_function", target=torch.ops.tlx_kernels.attention.default
+        )
+        named = [it.replace(str(first), str(folder)) if type(it) is str else it for it in node.args]
+        assert named != list(node.args)
+        node.args = tuple(named)
+        graph.recompile()
+        return graph
+
+    graph = graph_for(second)
     assert graph(*inputs).equal(expected)
 
-    for path in tmp_path.glob("*/decay_backward*.tlx"):
+    for path in tmp_path.glob("*/*/decay_backward*.tlx"):
         path.unlink()
     assert graph(*inputs).equal(expected)
     with pytest.raises(ValueError, match="has no backward"):
-        tlx.load_variant(tmp_path, "decay")(*inputs[:3], rates=inputs[3]).sum().backward()
-    _variant_files.read.cache_clear()
+        tlx.load_variant(second, "decay")(*inputs[:3], rates=inputs[3]).sum().backward()
     with pytest.raises(ValueError, match="have changed since"):
-        graph(*inputs)
+        graph_for(third)(*inputs)
+
+
+@pytest.mark.usefixtures("decay")
+def test_the_tensors_that_compiled_kernels_write():
+    for name, expected in [
+        ("forward", {"out", "lse", "counter"}),
+        ("backward", {"dk", "dv", "dq_sums", "turns", "counter", "rates_gradient"}),
+    ]:
+        for path in Path(os.environ["TLX_HOW_TO"]).glob(f"*/decay_{name}_bf16_d64.tlx"):
+            kernel = tlx.load(path)
+            assert expected <= kernel._native.written
+            read = {"q", "k", "v", "dout", "q_offsets", "k_offsets", "k_used", "plan", "rates_data"}
+            assert not read & kernel._native.written
 
 
 def plain_decay(q: Tensor, k: Tensor, v: Tensor, rates: Tensor) -> tuple[Tensor, Tensor]:

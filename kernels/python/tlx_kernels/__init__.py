@@ -9,12 +9,12 @@ from ._attention import (
     flash_attn_varlen_qkvpacked_func,
 )
 from ._block import block_attention, block_attention_qkvpacked
-from ._device import simulate, synchronize
+from ._device import simulate
 from ._jagged import jagged_flash_attention
 from ._kernel import Kernel, load
 from ._low_precision import fp8_attention, mxfp8_attention
 from ._merge import merge_attention
-from ._native import KernelTimeout, Plan, SimulationError
+from ._native import KernelTimeout, Plan, SimulationError, synchronize
 from ._plan import make_plan
 from ._quantise import quantise_fp8, quantise_mxfp8
 from ._sparse import block_sparse_attention, select_blocks, two_stage_attention

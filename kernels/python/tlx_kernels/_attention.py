@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import Window, flag, mistyped, number
+from ._arguments import Window, flag, number
 from ._call import FLASH_NAMES, Result, call, lengths, usual_options
 from ._errors import about, unsupported
-from ._operator import Tensors
+from ._operator import Tensors, prepared
 from ._options import hint
 
 _KV_NAMES = FLASH_NAMES | {"k": "kv", "v": "kv"}
@@ -19,6 +19,7 @@ _QKV_NAMES = (
 )
 
 
+@prepared
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -39,10 +40,10 @@ def flash_attn_func(
     """Computes `softmax(softmax_scale * q @ k.T) @ v` on the current stream, with autograd.
 
     Args:
-        q: `[batch, q_len, heads, head_dim]`, of bfloat16 or float16. The head dim is a multiple of
-            8 up to 256. It may be a nested tensor whose `q_len` is jagged.
+        q: `[batch, q_len, heads, head_dim]`, of bfloat16 or float16. The head dim is at most 512.
+            It may be a nested tensor whose `q_len` is jagged.
         k: `[batch, k_len, kv_heads, head_dim]`, where `kv_heads` divides `heads`. It may be nested.
-        v: Shaped like `k`.
+        v: Shaped like `k`, but for a head dim of its own.
         dropout_p: The probability that a weight is zeroed. Its seed comes from torch's generator.
         softmax_scale: Any finite number; `1 / sqrt(head_dim)` by default.
         causal: Hides later keys. Masks align bottom-right: the last query stands at the last key.
@@ -60,24 +61,22 @@ def flash_attn_func(
         sm_margin: How many multiprocessors to leave to other kernels, such as NCCL's.
 
     Returns:
-        `out`, shaped like `q`. `lse` is float32 of shape `[batch, heads, q_len]`, or
-        `[heads, tokens]` for a nested `q`: the natural log of each row's sum of exponentials. A row
-        that sees no key gets zeros, `-inf` and zero gradients.
+        `out`, shaped like `q` with the head dim of `v`. `lse` is float32 of shape
+        `[batch, heads, q_len]`, or `[heads, tokens]` for a nested `q`: the natural log of each
+        row's sum of exponentials. A row that sees no key gets zeros, `-inf` and zero gradients.
 
     Raises:
         NotImplementedError: For an option that is not supported.
         TypeError: For an argument of a wrong Python type, such as a bool for a number.
-        ValueError: For a wrong dtype, shape, device, stride or alignment.
+        ValueError: For a wrong dtype, shape or device.
     """
-    name = "flash_attn_func"
     fields = lengths(None, None, seqused_k)
-    _add_dropout_and_alibi(name, fields, dropout_p, alibi_slopes, return_attn_probs)
-    options = usual_options(
-        name, fields, softmax_scale, causal, window_size, softcap, deterministic, sm_margin
-    )
-    return _result(name, call(name, FLASH_NAMES, (q, k, v), options), return_attn_probs, return_lse)
+    usual = softmax_scale, causal, window_size, softcap, deterministic, sm_margin
+    own = dropout_p, alibi_slopes, return_attn_probs, return_lse
+    return _attend("flash_attn_func", (q, k, v), fields, usual, *own)
 
 
+@prepared
 def flash_attn_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -98,15 +97,13 @@ def flash_attn_kvpacked_func(
 
     The backward pass writes the gradient of `kv` in one piece, without a copy.
     """
-    name = "flash_attn_kvpacked_func"
     fields = lengths(None, None, seqused_k)
-    _add_dropout_and_alibi(name, fields, dropout_p, alibi_slopes, return_attn_probs)
-    options = usual_options(
-        name, fields, softmax_scale, causal, window_size, softcap, deterministic, sm_margin
-    )
-    return _result(name, call(name, _KV_NAMES, (q, kv), options), return_attn_probs, return_lse)
+    usual = softmax_scale, causal, window_size, softcap, deterministic, sm_margin
+    own = dropout_p, alibi_slopes, return_attn_probs, return_lse
+    return _attend("flash_attn_kvpacked_func", (q, kv), fields, usual, *own)
 
 
+@prepared
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     dropout_p: float = 0.0,
@@ -125,15 +122,13 @@ def flash_attn_qkvpacked_func(
 
     The backward pass writes the gradient of `qkv` in one piece, without a copy.
     """
-    name = "flash_attn_qkvpacked_func"
     fields = lengths(None, None)
-    _add_dropout_and_alibi(name, fields, dropout_p, alibi_slopes, return_attn_probs)
-    options = usual_options(
-        name, fields, softmax_scale, causal, window_size, softcap, deterministic, sm_margin
-    )
-    return _result(name, call(name, _QKV_NAMES, (qkv,), options), return_attn_probs, return_lse)
+    usual = softmax_scale, causal, window_size, softcap, deterministic, sm_margin
+    own = dropout_p, alibi_slopes, return_attn_probs, return_lse
+    return _attend("flash_attn_qkvpacked_func", (qkv,), fields, usual, *own)
 
 
+@prepared
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -161,7 +156,7 @@ def flash_attn_varlen_func(
     Args:
         q: `[q_tokens, heads, head_dim]`.
         k: `[k_tokens, kv_heads, head_dim]`.
-        v: Shaped like `k`.
+        v: Shaped like `k`, but for a head dim of its own.
         cu_seqlens_q: int32 `[batch + 1]`, on `q`'s device: where each sequence starts, and where
             the last ends. Rows outside every sequence get zeros. If they fall or overrun, the
             results are NaN, and the next call or `synchronize` raises a `ValueError`.
@@ -172,19 +167,18 @@ def flash_attn_varlen_func(
         block_table: Must be `None`.
 
     Returns:
-        `out`, shaped like `q`. `lse` has the shape `[heads, q_tokens]`.
+        `out`, shaped like `q` with the head dim of `v`. `lse` has the shape `[heads, q_tokens]`.
     """
     name = "flash_attn_varlen_func"
     if block_table is not None:
         raise unsupported(name, "block_table", "paged keys are not supported; pass None")
     fields = lengths(cu_seqlens_q, cu_seqlens_k, seqused_k, hint(longest=max_seqlen_k))
-    _add_dropout_and_alibi(name, fields, dropout_p, alibi_slopes, return_attn_probs)
-    options = usual_options(
-        name, fields, softmax_scale, causal, window_size, softcap, deterministic, sm_margin
-    )
-    return _result(name, call(name, FLASH_NAMES, (q, k, v), options), return_attn_probs, return_lse)
+    usual = softmax_scale, causal, window_size, softcap, deterministic, sm_margin
+    own = dropout_p, alibi_slopes, return_attn_probs, return_lse
+    return _attend(name, (q, k, v), fields, usual, *own)
 
 
+@prepared
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -206,15 +200,13 @@ def flash_attn_varlen_kvpacked_func(
     sm_margin: int = 0,
 ) -> Result:
     """`flash_attn_varlen_func` with `kv` of shape `[k_tokens, 2, kv_heads, head_dim]`."""
-    name = "flash_attn_varlen_kvpacked_func"
     fields = lengths(cu_seqlens_q, cu_seqlens_k, seqused_k, hint(longest=max_seqlen_k))
-    _add_dropout_and_alibi(name, fields, dropout_p, alibi_slopes, return_attn_probs)
-    options = usual_options(
-        name, fields, softmax_scale, causal, window_size, softcap, deterministic, sm_margin
-    )
-    return _result(name, call(name, _KV_NAMES, (q, kv), options), return_attn_probs, return_lse)
+    usual = softmax_scale, causal, window_size, softcap, deterministic, sm_margin
+    own = dropout_p, alibi_slopes, return_attn_probs, return_lse
+    return _attend("flash_attn_varlen_kvpacked_func", (q, kv), fields, usual, *own)
 
 
+@prepared
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
     cu_seqlens: Tensor,
@@ -232,45 +224,36 @@ def flash_attn_varlen_qkvpacked_func(
     sm_margin: int = 0,
 ) -> Result:
     """`flash_attn_varlen_func` with `qkv` of shape `[tokens, 3, heads, head_dim]`."""
-    name = "flash_attn_varlen_qkvpacked_func"
     fields = lengths(cu_seqlens, cu_seqlens, None, hint(longest=max_seqlen))
-    _add_dropout_and_alibi(name, fields, dropout_p, alibi_slopes, return_attn_probs)
-    options = usual_options(
-        name, fields, softmax_scale, causal, window_size, softcap, deterministic, sm_margin
-    )
-    return _result(name, call(name, _QKV_NAMES, (qkv,), options), return_attn_probs, return_lse)
+    usual = softmax_scale, causal, window_size, softcap, deterministic, sm_margin
+    own = dropout_p, alibi_slopes, return_attn_probs, return_lse
+    return _attend("flash_attn_varlen_qkvpacked_func", (qkv,), fields, usual, *own)
 
 
-def _add_dropout_and_alibi(
+def _attend(
     function: str,
+    inputs: Tensors,
     fields: dict[str, Any],
+    usual: tuple[Any, ...],
     dropout_p: float,
     alibi_slopes: Tensor | None,
     return_attn_probs: bool,
-) -> None:
-    if type(dropout_p) is not float:
-        dropout_p = number(function, "dropout_p", dropout_p)
-    if dropout_p != 0:
-        if flag(function, "return_attn_probs", return_attn_probs):
-            reason = "dropout's mask is not kept; use `return_lse`"
-            raise unsupported(function, "return_attn_probs", reason)
-        fields["dropout"] = dropout_p
-    if alibi_slopes is not None:
-        if not isinstance(alibi_slopes, Tensor):
-            raise mistyped(function, "alibi_slopes", "a tensor", alibi_slopes)
-        if alibi_slopes.requires_grad and torch.is_grad_enabled():
-            reason = "they get no gradient; detach them, or write a variant that learns them"
-            raise unsupported(function, "alibi_slopes", reason)
-        fields["slopes"] = alibi_slopes.contiguous()
-
-
-def _result(function: str, outputs: Tensors, return_attn_probs: bool, return_lse: bool) -> Result:
-    out, lse = outputs
-    if type(return_attn_probs) is not bool or type(return_lse) is not bool:
-        return_attn_probs = flag(function, "return_attn_probs", return_attn_probs)
-        return_lse = flag(function, "return_lse", return_lse)
-    if not return_attn_probs:
-        return (out, lse) if return_lse else out
-    if return_lse:
+    return_lse: bool,
+) -> Result:
+    """`usual` are the arguments of `usual_options`, which adds them to `fields`."""
+    fields["dropout"], fields["slopes"] = number(function, "dropout_p", dropout_p), alibi_slopes
+    return_attn_probs = flag(function, "return_attn_probs", return_attn_probs)
+    return_lse = flag(function, "return_lse", return_lse)
+    if return_attn_probs and fields["dropout"]:
+        reason = "dropout's mask is not kept; use `return_lse`"
+        raise unsupported(function, "return_attn_probs", reason)
+    if return_attn_probs and return_lse:
         raise ValueError(about(function, "return_lse", "pass it or `return_attn_probs`, not both"))
-    return out, lse, lse.new_empty(0, dtype=out.dtype)
+    if isinstance(alibi_slopes, Tensor) and alibi_slopes.requires_grad and torch.is_grad_enabled():
+        reason = "they get no gradient; detach them, or write a variant that learns them"
+        raise unsupported(function, "alibi_slopes", reason)
+    names = _QKV_NAMES if len(inputs) == 1 else _KV_NAMES if len(inputs) == 2 else FLASH_NAMES
+    out, lse = call(function, names, inputs, usual_options(function, fields, *usual))
+    if return_attn_probs:
+        return out, lse, lse.new_empty(0, dtype=out.dtype)
+    return (out, lse) if return_lse else out

@@ -5,15 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _native
-from ._allocate import Allocate, allocator, new_empty
 from ._arguments import count, flag, optional_number
 from ._call import autocast
-from ._device import locate
 from ._errors import FUNCTION, about, expect_tensor, expect_unnested, refusing_as, unsupported
-from ._operator import BACKWARD_ARGUMENTS, Operator, Tensors, differentiable
-from ._passes import copyable
-from ._tuning import Tuning
+from ._native import block_backward, block_forward, new_empty
+from ._operator import BACKWARD_ARGUMENTS, Operator, Tensors, differentiable, prepared
 
 _NAMES = {"scale": "softmax_scale"}
 _QKV_NAMES = _NAMES | dict.fromkeys("qkv", "qkv")
@@ -32,6 +28,7 @@ class Options(NamedTuple):
     sm_margin: int
 
 
+@prepared
 def block_attention(
     q: Tensor,
     k: Tensor,
@@ -68,16 +65,12 @@ def block_attention(
     Returns:
         `out`, shaped like `q`. Rows outside every sequence get zeros.
     """
+    choices = block_size, causal, softmax_scale, interleaved, rotate_v, sm_margin
     with refusing_as("block_attention", _NAMES):
-        expect_unnested("q", q)
-        expect_unnested("k", k)
-        expect_unnested("v", v)
-        options = _options(
-            offsets, sinu_pos, block_size, causal, softmax_scale, interleaved, rotate_v, sm_margin
-        )
-        return _attend(autocast((q, k, v)), options)[0]
+        return _call((q, k, v), offsets, sinu_pos, *choices)
 
 
+@prepared
 def block_attention_qkvpacked(
     qkv: Tensor,
     offsets: Tensor,
@@ -94,18 +87,13 @@ def block_attention_qkvpacked(
 
     The backward pass writes the gradient of `qkv` in place, so autograd joins no parts.
     """
+    choices = block_size, causal, softmax_scale, interleaved, rotate_v, sm_margin
     with refusing_as("block_attention_qkvpacked", _QKV_NAMES):
-        expect_unnested("qkv", qkv)
-        if qkv.dim() != 4 or qkv.shape[1] != 3:
-            reason = f"expected [tokens, 3, heads, head_dim], found shape {list(qkv.shape)}"
-            raise ValueError(about(FUNCTION, "qkv", reason))
-        options = _options(
-            offsets, sinu_pos, block_size, causal, softmax_scale, interleaved, rotate_v, sm_margin
-        )
-        return _attend(autocast((qkv,)), options)[0]
+        return _call((qkv,), offsets, sinu_pos, *choices)
 
 
-def _options(
+def _call(
+    inputs: Tensors,
     offsets: Tensor,
     sinu_pos: Tensor | None,
     block_size: int,
@@ -114,14 +102,18 @@ def _options(
     interleaved: bool,
     rotate_v: bool,
     sm_margin: int,
-) -> Options:
-    expect_unnested("offsets", offsets)
+) -> Tensor:
+    for name, tensor in [*zip("qkv", inputs, strict=False), ("offsets", offsets)]:
+        expect_unnested(name, tensor)
+    if len(inputs) == 1 and (inputs[0].dim() != 4 or inputs[0].shape[1] != 3):
+        reason = f"expected [tokens, 3, heads, head_dim], found shape {list(inputs[0].shape)}"
+        raise ValueError(about(FUNCTION, "qkv", reason))
     if sinu_pos is not None:
         expect_tensor("sinu_pos", sinu_pos)
         if sinu_pos.requires_grad and torch.is_grad_enabled():
             raise unsupported(FUNCTION, "sinu_pos", "it gets no gradient; detach it")
         [sinu_pos] = autocast((sinu_pos,))
-    return Options(
+    options = Options(
         offsets,
         sinu_pos,
         count(FUNCTION, "block_size", block_size),
@@ -131,42 +123,24 @@ def _options(
         flag(FUNCTION, "rotate_v", rotate_v),
         count(FUNCTION, "sm_margin", sm_margin),
     )
+    return _attend(autocast(inputs), options)[0]
 
 
-def _describe_call(inputs: Tensors, options: Options, tuning: Tuning) -> tuple[object, ...]:
-    return *locate(FUNCTION, "q", inputs[0].device), inputs, options, tuning.check_offsets
-
-
-def _new_output(inputs: Tensors, options: Options, allocate: Allocate = new_empty) -> Tensors:
+def _new_output(inputs: Tensors, options: Options) -> Tensors:
     q = inputs[0]
-    shape = (*q.shape,)
-    return (allocate(q, shape if len(inputs) > 1 else shape[:1] + shape[2:], q.dtype),)
-
-
-def _forward(inputs: Tensors, options: Options, tuning: Tuning) -> Tensors:
-    call = _describe_call(inputs, options, tuning)
-    outputs = _new_output(inputs, options, allocator(inputs[0]))
-    _native.block_forward(call, *outputs)
-    return outputs
+    return (new_empty(q, q.shape if len(inputs) > 1 else q.shape[:1] + q.shape[2:], q.dtype),)
 
 
 def _new_gradient(inputs: Tensors, *_: object) -> Tensors:
     q = inputs[0]
-    return [q.new_empty(q.shape[0], 3, *q.shape[-2:])]
-
-
-def _backward(
-    inputs: Tensors, options: Options, tuning: Tuning, _: Tensors, dout: Tensor | None, dlse: None
-) -> Tensors:
-    call, packed = _describe_call(inputs, options, tuning), _new_gradient(inputs)
-    dout = torch.zeros_like(packed[0][:, 0]) if dout is None else dout
-    _native.block_backward(call, copyable(dout), packed)
-    return packed
+    return [new_empty(q, (q.shape[0], 3, *q.shape[-2:]), q.dtype)]
 
 
 _attend = differentiable(
-    Operator("block_attention", Options, _forward, _new_output),
-    Operator("block_attention_backward", Options, _backward, _new_gradient, BACKWARD_ARGUMENTS),
+    Operator("block_attention", Options, block_forward, _new_output),
+    Operator(
+        "block_attention_backward", Options, block_backward, _new_gradient, BACKWARD_ARGUMENTS
+    ),
     keep=lambda inputs, options, outputs: (inputs, options, ()),
     by_input=lambda packed, inputs, options: packed if len(inputs) == 1 else packed[0].unbind(1),
 )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import Window, count, flag, number, window_bounds
-from ._errors import FUNCTION, REFUSALS, about, expect_tensor, reword
+from ._errors import FUNCTION, about, expect_tensor, refusing_as
 from ._nested import attend_nested
 from ._operator import Tensors
 from ._options import Options
@@ -77,33 +77,25 @@ def call(
     function: str, names: Mapping[str, str], inputs: Tensors, options: Options, tables: Tensors = ()
 ) -> Tensors:
     """The output and the LSE. `names` has what `function` calls the inputs and the options."""
-    # `refusing_as` would add to the host's cost.
-    try:
+    with refusing_as(function, names):
         is_nested = check(inputs, options)
         inputs = autocast(inputs)
         if options.dropout:
             options = options._replace(seed=draw_seed(inputs[0].device))
         if is_nested:
             return attend_nested(inputs, options, tables)
-        return attend((*inputs, *tables) if tables else inputs, options)
-    except REFUSALS as error:
-        reword(error, function, names)
-        raise
+        return attend((*inputs, *tables), options)
 
 
 def check(inputs: Tensors, options: Options) -> bool:
     """Checks what must hold before the native half can, and tells whether an input is nested."""
     is_nested = False
-    for tensor in inputs:
-        if type(tensor) is not Tensor:
-            expect_tensor("qkv"[[it is tensor for it in inputs].index(True)], tensor)
+    for index, tensor in enumerate(inputs):
+        expect_tensor("qkv"[index], tensor)
         is_nested |= tensor.is_nested
-    if options.q_offsets is not None:
-        expect_tensor("q_offsets", options.q_offsets)
-    if options.k_offsets is not None:
-        expect_tensor("k_offsets", options.k_offsets)
-    if options.k_used is not None:
-        expect_tensor("k_used", options.k_used)
+    for name in "q_offsets", "k_offsets", "k_used", "slopes":
+        if (tensor := getattr(options, name)) is not None:
+            expect_tensor(name, tensor)
     packed, parts = inputs[-1], 4 - len(inputs)
     if parts > 1 and (packed.dim() < 4 or packed.shape[-3] != parts):
         reason = f"expected [..., {parts}, heads, head_dim], found shape {list(packed.shape)}"

@@ -54,7 +54,7 @@ def block_options(
     elif k_offsets is not None and max_seqlen_k is not None:
         _expect_cover(key_blocks * keys, min(_longest("k", max_seqlen_k), k.shape[0]))
     return {
-        "blocks": [tensor.contiguous() for tensor in tensors],
+        "blocks": tensors,
         "key_blocks": key_blocks,
         "block_queries": queries,
         "block_keys": keys,

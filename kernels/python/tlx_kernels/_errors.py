@@ -7,10 +7,8 @@ from collections.abc import Iterable, Mapping
 from torch import Tensor
 from torch.compiler import is_compiling
 
-# What the passes call themselves, until `reword` puts in the function that was called.
+# What the passes call themselves, until `refusing_as` puts in the function that was called.
 FUNCTION = "attention"
-
-REFUSALS = (NotImplementedError, TypeError, ValueError)
 
 
 def about(function: str, name: str, reason: str) -> str:
@@ -28,18 +26,11 @@ def unsupported(function: str, name: str, reason: str) -> NotImplementedError:
     return NotImplementedError(about(function, name, reason))
 
 
-def reword(error: Exception, function: str, names: Mapping[str, str]) -> None:
-    """Makes the passes' refusal of an argument name it as `function` does."""
-    # Dynamo cannot trace the rest, and would report that in place of the refusal.
-    if is_compiling():
-        return
-    if found := re.match(rf"argument `(\w+)` of `{FUNCTION}`: (.*)", str(error), re.DOTALL):
-        name, reason = found.groups()
-        error.args = (about(function, names.get(name, name), reason),)
-
-
 class refusing_as:
-    """Rewords the refusals of what it encloses. A generator would cost the host a microsecond."""
+    """Makes the passes' refusals within it name their arguments as `function` does.
+
+    A generator would cost the host a microsecond.
+    """
 
     def __init__(self, function: str, names: Mapping[str, str]) -> None:
         self.function, self.names = function, names
@@ -48,8 +39,12 @@ class refusing_as:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None and isinstance(error, REFUSALS):
-            reword(error, self.function, self.names)
+        # Dynamo cannot trace the rest, and would report that in place of the refusal.
+        if not isinstance(error, (NotImplementedError, TypeError, ValueError)) or is_compiling():
+            return
+        if found := re.match(rf"argument `(\w+)` of `{FUNCTION}`: (.*)", str(error), re.DOTALL):
+            name, reason = found.groups()
+            error.args = (about(self.function, self.names.get(name, name), reason),)
 
 
 def expect_tensor(name: str, found: object) -> None:
@@ -58,8 +53,7 @@ def expect_tensor(name: str, found: object) -> None:
 
 
 def expect_unnested(name: str, found: Tensor) -> None:
-    if type(found) is not Tensor:
-        expect_tensor(name, found)
+    expect_tensor(name, found)
     if found.is_nested:
         reason = "a nested tensor is not supported; pass its values and offsets"
         raise unsupported(FUNCTION, name, reason)

@@ -6,6 +6,7 @@ from torch import Tensor
 from ._arguments import bound, count, flag, optional_number
 from ._call import Result, call
 from ._errors import about, bad_number, expect_one_device, expect_tensor, refusing_as
+from ._operator import prepared
 from ._options import Options, hint
 from ._premises import judge_once, require
 
@@ -20,6 +21,7 @@ _NAMES = {
 }
 
 
+@prepared
 def jagged_flash_attention(
     query: Tensor,
     key: Tensor,
@@ -43,7 +45,7 @@ def jagged_flash_attention(
     Args:
         query: `[q_tokens, heads, head_dim]`, of bfloat16 or float16.
         key: `[k_tokens, kv_heads, head_dim]`, where `kv_heads` divides `heads`.
-        value: Shaped like `key`.
+        value: Shaped like `key`, but for a head dim of its own.
         query_offset: int32 `[batch + 1]`: where each sequence starts, and where the last ends. With
             `broadcast_q` it is `[0, q_tokens]`.
         key_offset: The same for the keys.
@@ -61,7 +63,8 @@ def jagged_flash_attention(
         sm_margin: How many multiprocessors to leave to other kernels.
 
     Returns:
-        `out`, shaped like `query`; with `broadcast_q`, it has `batch * q_tokens` rows.
+        `out`, shaped like `query` with the head dim of `value`. With `broadcast_q`, it has
+        `batch * q_tokens` rows.
     """
     shared = flag(_NAME, "broadcast_q", broadcast_q)
     flag(_NAME, "use_on_device_tma", use_on_device_tma)

@@ -5,16 +5,17 @@ list of tensors.
 """
 
 from collections.abc import Callable, Sequence
+from functools import wraps
 from itertools import chain, islice
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from ._errors import FUNCTION, expect_one_device, unsupported
-from ._torch import is_eager
-from ._tuning import Tuning, for_operator, in_force, kept_for_operators
+from ._native import Tuning, call_prepared, call_repeatably, forbid_repeats
+from ._torch import is_eager, is_watched
 
 Tensors = Sequence[Tensor]
 
@@ -23,6 +24,9 @@ Fields = Any
 
 # Autograd's context, to which each function adds attributes of its own.
 _Context = Any
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 _SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
@@ -43,13 +47,30 @@ _SCHEMA_TYPES: dict[object, str] = {
 _unpack_dual: Callable[[Tensor], forward_ad.UnpackedDualTensor] = forward_ad.unpack_dual
 
 
+def prepared(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Lets a repeated eager call skip the public `function`, and only allocate and launch.
+
+    That happens where its kernels take all its tensors and no other, and it returns what they
+    write. So it may neither read the values of such tensors, nor change them by PyTorch.
+    """
+
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if is_watched():
+            return function(*args, **kwargs)
+        return call_prepared(function, args, kwargs, True)
+
+    # Dynamo keeps a limited number of graphs for each code object.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    return wraps(function)(call)
+
+
 class Operator:
     """The operator `tlx_kernels::name`. Calling it records nothing for autograd.
 
     Args:
         fields: The class of its options.
-        run: `run(inputs, options, tuning, *more)` launches kernels on plain tensors.
-        shapes: `shapes(inputs, options, *more)` gives the results of `run`, unwritten.
+        launch: `launch(inputs, options, tuning, results, *more)` enqueues kernels on plain tensors.
+        shapes: `shapes(inputs, options, *more)` gives those results, unwritten.
         more: The schema of any arguments after the options.
         input_names: What refusals call the inputs, given the options.
     """
@@ -58,12 +79,12 @@ class Operator:
         self,
         name: str,
         fields: Fields,
-        run: Callable[..., Tensors],
+        launch: Callable[..., None],
         shapes: Callable[..., Tensors],
         more: Sequence[str] = (),
         input_names: Callable[[Fields], Sequence[str]] = lambda _: "qkv",
     ) -> None:
-        self.fields, self.run, self.input_names = fields, run, input_names
+        self.fields, self.input_names = fields, input_names
         types = [_SCHEMA_TYPES[it] for it in fields.__annotations__.values()]
         declared = map("{} {}".format, types, fields._fields)
         schema = f"({', '.join(['Tensor[] inputs', *declared, *more])}) -> Tensor[]"
@@ -71,12 +92,21 @@ class Operator:
         self.first_plain = self.first_list + types.count("Tensor[]")
         assert not any("Tensor" in it for it in types[self.first_plain :]), "tensors come first"
 
+        def run(inputs: Tensors, options: Fields, tuning: Tuning, *more: object) -> Tensors:
+            results = shapes(inputs, options, *more)
+            launch(inputs, options, tuning, results, *more)
+            return results
+
         def kernel(inputs: Tensors, *rest: object) -> list[Tensor]:
-            return list(run(inputs, fields(*rest[:count]), for_operator(), *rest[count:]))
+            # A public function gets here if a compiler took it over, and with it its autograd.
+            forbid_repeats()
+            options, more = fields(*rest[:count]), rest[count:]
+            return list(self.run(inputs, options, Tuning.for_operator(), *more))
 
         def fake(inputs: Tensors, *rest: object) -> list[Tensor]:
             return list(shapes(inputs, fields(*rest[:count]), *rest[count:]))
 
+        self.run: Callable[..., Tensors] = lambda *arguments: call_prepared(run, arguments)
         self.registered = torch.library.custom_op(
             f"tlx_kernels::{name}", kernel, mutates_args=(), schema=schema
         )
@@ -84,7 +114,7 @@ class Operator:
 
     def __call__(self, inputs: Tensors, options: Fields, *more: object) -> Tensors:
         if is_eager(inputs):
-            return self.run(inputs, options, in_force(), *more)
+            return self.run(inputs, options, Tuning.in_force(), *more)
         self.expect_operands(inputs, options)
         results: Tensors = self.registered([it.detach() for it in inputs], *options, *more)
         return results
@@ -120,18 +150,20 @@ def differentiable(
         by_input: From the results, inputs and options of `backward`, each input's gradient.
     """
     first_list, first_plain = forward.first_list, forward.first_plain
-    no_sizes = [0] * (first_plain - first_list)
+
+    def pack(inputs: Tensors, options: Fields, outputs: Tensors) -> tuple[object, Tensors]:
+        """What the backward pass needs: all but the tensors, and those."""
+        inputs, options, outputs = keep(inputs, options, outputs)
+        groups = inputs, outputs, options[:first_list], *options[first_list:first_plain]
+        return ([*map(len, groups)], options[first_plain:], Tuning.in_force()), [*chain(*groups)]
 
     def remember(
-        ctx: _Context, inputs: Tensors, options: Fields, outputs: Tensors, tuning: Tuning
-    ) -> None:
-        inputs, options, outputs = keep(inputs, options, outputs)
-        lists = options[first_list:first_plain]
-        listed = chain(*lists) if any(lists) else ()
-        ctx.save_for_backward(*inputs, *outputs, *options[:first_list], *listed)
-        sizes = [*map(len, lists)] if listed else no_sizes
-        ctx.kept = (len(inputs), len(outputs), first_list, *sizes), options[first_plain:], tuning
+        ctx: _Context, kept: object, saved: Tensors, outputs: Tensors, *_: Tensor
+    ) -> Tensors:
+        ctx.kept = kept
+        ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
+        return outputs
 
     def differentiate(
         ctx: _Context, dout: Tensor | None, dlse: Tensor | None = None, *_: object
@@ -142,14 +174,15 @@ def differentiable(
         given = [it for it in (inputs[0], dout, dlse) if it is not None]
         if is_eager(given) and not torch.is_grad_enabled():
             results = backward.run(inputs, options, tuning, outputs, dout, dlse)
+        elif torch.compiler.is_compiling():
+            results = backward.registered(inputs, *options, outputs, dout, dlse)
         else:
             # The operator can be traced, and refuses a second derivative.
-            with kept_for_operators(tuning):
-                results = backward.registered(inputs, *options, outputs, dout, dlse)
+            results = tuning.call(backward.registered, inputs, *options, outputs, dout, dlse)
         return by_input(results, inputs, options)
 
     def remember_operator(ctx: _Context, inputs: Sequence[Any], output: Tensors) -> None:
-        remember(ctx, inputs[0], forward.fields(*inputs[1:]), output, in_force())
+        remember(ctx, *pack(inputs[0], forward.fields(*inputs[1:]), output), output)
 
     def differentiate_operator(ctx: _Context, upstream: Tensors) -> tuple[object, ...]:
         # Autograd wants a list of gradients for each list that is empty or has tensors.
@@ -160,18 +193,13 @@ def differentiable(
     forward.registered.register_autograd(differentiate_operator, setup_context=remember_operator)
 
     class Attention(torch.autograd.Function):
-        """The operator's autograd, without the dispatcher's cost."""
+        """Gives autograd to outputs that are already enqueued, without the dispatcher's cost."""
 
-        @staticmethod
-        def forward(ctx: _Context, options: Fields, *inputs: Tensor) -> Tensors:
-            tuning = in_force()
-            outputs = forward.run(inputs, options, tuning)
-            remember(ctx, inputs, options, outputs, tuning)
-            return outputs
+        forward = staticmethod(remember)
 
         @staticmethod
         def backward(ctx: _Context, *upstream: Tensor | None) -> tuple[object, ...]:
-            return None, *differentiate(ctx, *upstream)
+            return None, None, None, *differentiate(ctx, *upstream)
 
     # The Python wrapper of `Function.apply` serves only transforms, which we leave to the operator.
     apply: Callable[..., Tensors] = super(torch.autograd.Function, Attention).apply
@@ -181,10 +209,9 @@ def differentiable(
             forward.expect_operands(inputs, options)
             outputs: Tensors = forward.registered(list(inputs), *options)
             return outputs
-        if torch.is_grad_enabled():
-            for tensor in inputs:
-                if tensor.requires_grad:
-                    return apply(options, *inputs)
-        return forward.run(inputs, options, in_force())
+        outputs = tuple(forward.run(inputs, options, Tuning.in_force()))
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            return call_repeatably(apply, *pack(inputs, options, outputs), outputs, *inputs)
+        return outputs
 
     return call

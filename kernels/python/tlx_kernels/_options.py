@@ -48,7 +48,7 @@ class Options(NamedTuple):
     block_keys: int = 0
 
     variant: str | None = None
-    """A user's variant, as `_variant_files.identify` names it."""
+    """A user's variant, by the identity that the native half gives it."""
     tables: str = ""
     """The names, between spaces, of the variant's tensors. They follow `v` among the inputs."""
     learned: str = ""

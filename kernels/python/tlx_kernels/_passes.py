@@ -3,74 +3,60 @@
 Their inputs are `q`, `k`, `v` and any tables of a variant; or `q` and a packed `kv`; or `qkv`.
 """
 
-import warnings
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from . import _native, _variant_files
-from ._allocate import Allocate, allocator, new_empty
-from ._device import locate
+from . import _native
 from ._errors import FUNCTION, about
+from ._native import new_empty
 from ._operator import BACKWARD_ARGUMENTS, Operator, Tensors, differentiable
 from ._options import Options
 from ._quantise import Rounding, quantise
-from ._torch import is_deterministic, is_zero
-from ._tuning import Tuning
 
 
-def describe_call(inputs: Tensors, options: Options, tuning: Tuning) -> tuple[object, ...]:
-    """What the native half takes."""
-    variant = None
-    if options.variant is not None:
-        tables = list(_tables(inputs, options).items())
-        scalars = list(zip(options.scalar_names.split(), options.scalars or (), strict=True))
-        variant = _variant_files.read(options.variant), tables, scalars
-    device, stream = locate(FUNCTION, "q", inputs[0].device)
-    return device, stream, options.rounded or inputs, options, tuning, variant
+def attend(inputs: Tensors, options: Options) -> Tensors:
+    """The results of the forward operator, with autograd."""
+    whole, options = padded(inputs, options)
+    results = _attend(whole, options)
+    if whole is inputs:
+        return results
+    return results[0][..., : inputs[:3][-1].shape[-1]], *results[1:]
 
 
-def scratch(like: Tensor, size: int) -> Tensor:
-    return allocator(like)(like, (size,), torch.uint8)
-
-
-def copyable(gradient: Tensor) -> Tensor:
-    """Autograd chooses the layout of a gradient, so we copy one that TMA cannot read."""
-    if is_zero(gradient):
-        return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
-    gradient = gradient.resolve_neg()
-    *outer, inner = gradient.stride()
-    fits = inner == 1 and gradient.data_ptr() % 16 == 0 and all(step % 8 == 0 for step in outer)
-    return gradient if fits else gradient.clone(memory_format=torch.contiguous_format)
+def padded(inputs: Tensors, options: Options) -> tuple[Tensors, Options]:
+    """The same call with zeros after each head, up to the multiple of 8 that the kernels take."""
+    q, v = inputs[0], inputs[:3][-1]
+    # The native half refuses inputs of a wrong rank.
+    if q.ndim == 0 or v.ndim == 0 or q.shape[-1] % 8 == v.shape[-1] % 8 == 0:
+        return inputs, options
+    if q.shape[-1:] != inputs[:2][-1].shape[-1:]:
+        raise ValueError(about(FUNCTION, "k", "its head dim is not that of the queries"))
+    if options.scale is None and q.shape[-1] > 0:
+        options = options._replace(scale=q.shape[-1] ** -0.5)
+    own = [pad(x, (0, -x.shape[-1] % 8)) if x.shape[-1] % 8 else x for x in inputs[:3]]
+    return [*own, *inputs[3:]], options
 
 
 def _tables(inputs: Tensors, options: Options) -> dict[str, Tensor]:
     return dict(zip(options.tables.split(), inputs[3:], strict=True))
 
 
-def _new_outputs(inputs: Tensors, options: Options, allocate: Allocate = new_empty) -> Tensors:
+def _new_outputs(inputs: Tensors, options: Options) -> Tensors:
     """The output, the LSE and, for MXFP8's backward pass, the LSE of the centred keys."""
-    q = inputs[0]
-    shape = (*q.shape,)
+    q, v = inputs[0], inputs[:3][-1]
+    rows = (*q.shape,)[:-1]
     if len(inputs) == 1:
-        shape = shape[:-3] + shape[-2:]
+        rows = rows[:-2] + rows[-1:]
     if options.shared_q:
         offsets = options.k_offsets
-        shape = (inputs[1].shape[0] if offsets is None else max(offsets.numel() - 1, 0), *shape)
-    # The native half refuses inputs of a wrong rank.
-    lse_shape = (*shape[:-3], shape[-2], shape[-3]) if len(shape) >= 3 else (0,)
-    out = allocate(q, shape, q.dtype if options.q_scales is None else torch.bfloat16)
-    lse = allocate(q, lse_shape, torch.float32)
+        rows = (v.shape[0] if offsets is None else max(offsets.numel() - 1, 0), *rows)
+    dtype = q.dtype if options.q_scales is None else torch.bfloat16
+    out = new_empty(q, rows + (*v.shape,)[-1:], dtype)
+    lse = new_empty(q, rows[:-2] + rows[-2:][::-1], torch.float32)
     return (out, lse, torch.empty_like(lse)) if options.rounded else (out, lse)
-
-
-def _forward(inputs: Tensors, options: Options, tuning: Tuning) -> Tensors:
-    call = describe_call(inputs, options, tuning)
-    outputs = _new_outputs(inputs, options, allocator(inputs[0]))
-    _native.attention_forward(call, partial(scratch, inputs[0]), *outputs)
-    return outputs
 
 
 def _keep(inputs: Tensors, options: Options, outputs: Tensors) -> tuple[Tensors, Options, Tensors]:
@@ -85,60 +71,36 @@ def _keep(inputs: Tensors, options: Options, outputs: Tensors) -> tuple[Tensors,
 
 def _new_gradients(inputs: Tensors, options: Options, outputs: Tensors, *_: object) -> Tensors:
     """Those of the inputs up to `v`, and then those of the learned tables."""
-    gradients = [tensor.new_empty(*tensor.shape, dtype=outputs[0].dtype) for tensor in inputs[:3]]
-    for name in options.learned.split():
-        gradients.append(torch.empty_like(_tables(inputs, options)[name]))
-    return gradients
+    learned = [_tables(inputs, options)[name] for name in options.learned.split()]
+    gradients = [new_empty(tensor, tensor.shape, outputs[0].dtype) for tensor in inputs[:3]]
+    return gradients + [new_empty(table, table.shape, table.dtype) for table in learned]
 
 
 def _backward(
     inputs: Tensors,
     options: Options,
-    tuning: Tuning,
+    tuning: _native.Tuning,
+    gradients: Tensors,
     outputs: Tensors,
     dout: Tensor | None,
     dlse: Tensor | None,
-) -> Tensors:
-    """A packed tensor's gradient is written in place."""
-    learned = options.learned.split()
-    if is_deterministic():
-        if learned:
-            _object_to_atomics(learned[0])
-        else:
-            options = options._replace(deterministic=True)
-    call, (out, lse) = describe_call(inputs, options, tuning), outputs
-    dout, rounded_dout = torch.zeros_like(out) if dout is None else copyable(dout), None
-    dlse = None if dlse is None or is_zero(dlse) else dlse.resolve_neg().contiguous()
+) -> None:
+    dout, rounded = _native.readable_gradient(dout, outputs[0]), None
     if options.is_mx:
         rounding = Rounding(options.q_offsets, along="both", sm_margin=options.sm_margin)
-        rounded_dout = quantise.run([dout], rounding, tuning)
-    gradients = _new_gradients(inputs, options, outputs)
-    of_tables, allocate = list(zip(learned, gradients[3:], strict=True)), partial(scratch, out)
-    _native.attention_backward(
-        call, allocate, (out, lse, dout), gradients, dlse, of_tables, rounded_dout
-    )
-    return gradients
-
-
-def _object_to_atomics(name: str) -> None:
-    """Does what `torch.use_deterministic_algorithms` asks of an operation that cannot comply."""
-    reason = "its gradient is not deterministic; detach it, or pass `warn_only=True` to PyTorch"
-    if not torch.is_deterministic_algorithms_warn_only_enabled():
-        raise RuntimeError(about(FUNCTION, name, reason))
-    warnings.warn(about(FUNCTION, name, reason), stacklevel=1)
+        rounded = quantise.run([dout], rounding, tuning)
+    _native.attention_backward(inputs, options, tuning, gradients, (*outputs, dout), dlse, rounded)
 
 
 def _by_input(gradients: Tensors, inputs: Tensors, options: Options) -> Sequence[Tensor | None]:
-    if not options.tables:
-        return gradients
     learned = dict(zip(options.learned.split(), gradients[3:], strict=True))
     return [*gradients[:3], *(learned.get(name) for name in options.tables.split())]
 
 
-def _input_names(options: Options) -> Sequence[str]:
+def _names(options: Options) -> Sequence[str]:
     return ["q", "k", "v", *options.tables.split()]
 
 
-forward = Operator("attention", Options, _forward, _new_outputs, input_names=_input_names)
+forward = Operator("attention", Options, _native.attention_forward, _new_outputs, (), _names)
 backward = Operator("attention_backward", Options, _backward, _new_gradients, BACKWARD_ARGUMENTS)
-attend = differentiable(forward, backward, _keep, _by_input)
+_attend = differentiable(forward, backward, _keep, _by_input)

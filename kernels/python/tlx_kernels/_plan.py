@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from . import _native, _tuning
+from . import _native
 from ._arguments import Window, count, flag, mistyped
 from ._call import lengths, usual_options
 from ._errors import expect_unnested, refusing_as
-from ._passes import describe_call
+from ._passes import padded
 
 _NAME = "make_plan"
 
@@ -50,8 +50,7 @@ def make_plan(
     )
     fields = lengths(of_q, of_k) | {"shared_q": flag(_NAME, "broadcast_q", broadcast_q)}
     options = usual_options(_NAME, fields, None, causal, window_size, None, False, 0)
-    call = describe_call((q, k, k), options, _tuning.in_force())
-    return _native.attention_plan(call, q_offsets, k_offsets)
+    return _native.attention_plan(*padded((q, k, k), options), q_offsets, k_offsets)
 
 
 def _on_host(name: str, offsets: Iterable[int] | None) -> list[int] | None:

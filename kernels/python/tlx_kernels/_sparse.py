@@ -1,8 +1,6 @@
 """Block-sparse attention, and two-stage attention, which selects its own blocks."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,14 +12,14 @@ from ._block_mask import expect_whole_blocks
 from ._call import FLASH_NAMES, Result, autocast, check, lengths, usual_options
 from ._chosen_blocks import BLOCK, Blocks, block_options, count_blocks, expect_rank
 from ._errors import FUNCTION, bad_number, expect_unnested, refusing_as
-from ._operator import Operator, Tensors
+from ._operator import Operator, Tensors, prepared
 from ._options import Options
-from ._passes import attend, describe_call, scratch
-from ._tuning import Tuning
+from ._passes import attend, padded
 
 _SELECTING_NAMES = FLASH_NAMES | {"block_size": "query_block"}
 
 
+@prepared
 def block_sparse_attention(
     q: Tensor,
     k: Tensor,
@@ -71,6 +69,7 @@ def block_sparse_attention(
     return (out, lse) if return_lse else out
 
 
+@prepared
 def select_blocks(
     q: Tensor,
     k: Tensor,
@@ -98,6 +97,7 @@ def select_blocks(
         return _select(inputs, options, longest, ratio, query_block, keep_diagonal)
 
 
+@prepared
 def two_stage_attention(
     q: Tensor,
     k: Tensor,
@@ -179,25 +179,12 @@ def _select(
         count_blocks("q", q, options.q_offsets, longest[0], query_block),
         count_blocks("k", k, options.k_offsets, longest[1], BLOCK),
     ]
-    return _selection((q, k), options, shape, ratio, query_block, keep_diagonal)[0]
+    return _selection(*padded((q, k, k), options), shape, ratio, query_block, keep_diagonal)[0]
 
 
 def _new_mask(inputs: Tensors, options: Options, shape: Sequence[int], *_: object) -> Tensors:
     return [inputs[0].new_empty(shape, dtype=torch.bool)]
 
 
-def _write_mask(
-    inputs: Tensors,
-    options: Options,
-    tuning: Tuning,
-    shape: Sequence[int],
-    *selection: Any,  # noqa: ANN401
-) -> Tensors:
-    (q, k), [mask] = inputs, _new_mask(inputs, options, shape)
-    call = describe_call((q, k, k), options, tuning)
-    _native.select_blocks(call, partial(scratch, q), mask, *selection)
-    return [mask]
-
-
 _SELECTION = ("SymInt[] shape", "float ratio", "int query_block", "bool keep_diagonal")
-_selection = Operator("select_blocks", Options, _write_mask, _new_mask, _SELECTION)
+_selection = Operator("select_blocks", Options, _native.select_blocks, _new_mask, _SELECTION)

@@ -1,6 +1,6 @@
 """The private names of PyTorch that we use, each with the public way for a release that lacks it.
 
-No other module touches one.
+No other module touches one, and the native half takes its own from here.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+
+_PLAIN = {Tensor, torch.nn.Parameter}
 
 
 def _find(name: str, otherwise: object = None) -> Any:  # noqa: ANN401
@@ -56,15 +58,10 @@ is_zero: Callable[[Tensor], bool] = _find(
 )
 
 
-def is_eager(tensors: Sequence[Tensor]) -> bool:
-    """Whether no compiler, subclass, mode or transform must see a call as an operator."""
-    if is_compiling():
-        return False
-    for tensor in tensors:
-        if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
-            return False
-    return not (
-        tensors[0].is_meta
+def is_watched() -> bool:
+    """Whether a compiler, mode or transform must see each call as an operator."""
+    return bool(
+        is_compiling()
         or not _HAS_DUAL_LEVEL
         or forward_ad._current_level >= 0
         or _dispatch_modes()
@@ -72,6 +69,11 @@ def is_eager(tensors: Sequence[Tensor]) -> bool:
         or (_has_function_mode() and (_is_included is None or _is_included(_PRE_DISPATCH)))
         or _is_jit_tracing()
     )
+
+
+def is_eager(tensors: Sequence[Tensor]) -> bool:
+    """Whether a call on these tensors may go around the dispatcher."""
+    return not is_watched() and _PLAIN.issuperset(map(type, tensors)) and not tensors[0].is_meta
 
 
 def may_recompute() -> bool:
@@ -83,7 +85,7 @@ def may_recompute() -> bool:
 def has_values(tensor: Tensor) -> bool:
     """Whether `tensor` is neither fake nor on the meta device."""
     if not _FakeTensor:
-        return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+        return type(tensor) in _PLAIN and not tensor.is_meta
     return not (tensor.is_meta or isinstance(tensor, _FakeTensor))
 
 

@@ -70,9 +70,6 @@ def _attention(
     for name in _UNSUPPORTED:
         if extras.get(name) is not None:
             raise NotImplementedError(refusal("it is not supported", name))
-    value_dim = value.shape[-1]
-    if value_dim < query.shape[-1]:
-        value = pad(value, (0, query.shape[-1] - value_dim))
     # Norms that work in float32 can leave some of the three wider than the rest.
     dtype = value.dtype if query.dtype == torch.float32 else query.dtype
     q, k, v = (tensor.transpose(1, 2).to(dtype) for tensor in (query, key, value))
@@ -94,7 +91,7 @@ def _attention(
         )
         return call(FUNCTION, _NAMES, inputs, options)[0]
 
-    return _attend(mask, q, k, v, run, extras)[..., :value_dim], None
+    return _attend(mask, q, k, v, run, extras), None
 
 
 def _fitting_mask(
@@ -122,10 +119,12 @@ def _fitting_mask(
 def _attend(
     mask: ModelMask, q: Tensor, k: Tensor, v: Tensor, run: Run, extras: dict[str, Any]
 ) -> Tensor:
+    shape = *q.shape[:-1], v.shape[-1]
+
     def on_real_tokens(queries: Tokens, keys: Tokens, top_left: bool) -> Tensor:
         inputs = [queries.gather(q), keys.gather(k), keys.gather(v)]
         out = run(inputs, queries.offsets, keys.offsets, top_left)
-        return torch.empty_like(out).index_copy(0, queries.order, out).view(q.shape)
+        return torch.empty_like(out).index_copy(0, queries.order, out).view(shape)
 
     q_offsets, k_offsets = extras.get("cu_seq_lens_q"), extras.get("cu_seq_lens_k")
     padding = mask.padding
@@ -152,7 +151,7 @@ def _attend(
     if q_offsets is None or k_offsets is None:
         return run([q, k, v], None, None, False)
     flat = [tensor.flatten(0, 1) for tensor in (q, k, v)]
-    return run(flat, q_offsets.int(), k_offsets.int(), False).view(q.shape)
+    return run(flat, q_offsets.int(), k_offsets.int(), False).view(shape)
 
 
 def _real_documents(name: str, offsets: Tensor, is_real: Tensor) -> Tokens:

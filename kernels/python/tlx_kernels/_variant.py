@@ -6,37 +6,12 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from . import _variant_files
-from ._arguments import Window, flag, number
+from ._arguments import Window, flag, mistyped, number
 from ._call import FLASH_NAMES, Result, call, lengths, usual_options
 from ._errors import about
 from ._kernel import StrPath
-
-_DTYPES = {
-    "bool": torch.bool,
-    "i8": torch.int8,
-    "u8": torch.uint8,
-    "i16": torch.int16,
-    "u16": torch.uint16,
-    "i32": torch.int32,
-    "u32": torch.uint32,
-    "i64": torch.int64,
-    "u64": torch.uint64,
-    "f16": torch.float16,
-    "bf16": torch.bfloat16,
-    "f32": torch.float32,
-    "e4m3": torch.float8_e4m3fn,
-    "e5m2": torch.float8_e5m2,
-    "e8m0": torch.float8_e8m0fnu,
-    "e2m1x2": torch.float4_e2m1fn_x2,
-}
-
-# No field may have these names. Stored variants must keep loading, so the set never grows: a later
-# keyword yields to a field of its name.
-_KEYWORDS = frozenset(
-    {"cu_seqlens_q", "cu_seqlens_k", "seqused_k", "softmax_scale", "causal", "window_size"}
-    | {"deterministic", "return_lse", "sm_margin"}
-)
+from ._native import read_variant
+from ._operator import prepared
 
 # A variant's own fields keep their names.
 _NAMES = {name: FLASH_NAMES[name] for name in ("scale", "q_offsets", "k_offsets", "k_used")}
@@ -54,14 +29,12 @@ class Variant:
 
     def __init__(self, folder: StrPath, name: str) -> None:
         self._folder = os.path.abspath(folder)
-        self._identity = _variant_files.identify(self._folder, name)
-        fields = _variant_files.read(self._identity).fields()
+        self._identity, fields = read_variant(self._folder, name)
         self.name, self.fields = name, tuple(field for field, *_ in fields)
-        for field in _KEYWORDS.intersection(self.fields):
-            raise ValueError(about(name, field, "every call has this keyword; rename the field"))
-        self._dtypes = {it: _DTYPES[dtype] for it, dtype, is_tensor, _ in fields if is_tensor}
-        self._learned = tuple(field for field, *_, is_learned in fields if is_learned)
+        self._dtypes = {field: dtype for field, dtype, _ in fields if dtype is not None}
+        self._learned = tuple(field for field, _, is_learned in fields if is_learned)
 
+    @prepared
     def __call__(
         self,
         q: Tensor,
@@ -122,7 +95,7 @@ class Variant:
 
     def _table(self, name: str, value: Tensor | float, deterministic: bool) -> Tensor:
         if not isinstance(value, Tensor):
-            raise TypeError(about(self.name, name, f"expected a tensor, found {type(value)}"))
+            raise mistyped(self.name, name, "a tensor", value)
         dtype = self._dtypes[name]
         if value.is_floating_point() != dtype.is_floating_point:
             raise ValueError(about(self.name, name, f"expected {dtype}, found {value.dtype}"))
@@ -133,7 +106,7 @@ class Variant:
             if deterministic:
                 reason = "its gradient is not deterministic; detach it, or drop `deterministic`"
                 raise ValueError(about(self.name, name, reason))
-        return (value if value.dtype == dtype else value.to(dtype)).contiguous()
+        return value if value.dtype == dtype else value.to(dtype)
 
 
 def load_variant(folder: StrPath, name: str) -> Variant:

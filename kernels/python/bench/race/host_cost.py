@@ -2,7 +2,8 @@
 
 python3 host_cost.py [FOLDER]
 
-FOLDER has the kernels of the manual's variant `decay`, which is then timed too.
+FOLDER has the kernels of the manual's variant `decay`, which is then timed too. They must
+have been built with ptxas, or the driver compiles them within the first call.
 """
 
 import statistics
@@ -10,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -47,10 +49,12 @@ def with_autograd(device: str, variant_folder: str | None) -> Calls:
     def causal(function: Callable[..., object], *inputs: object, **options: object) -> Any:  # noqa: ANN401
         return partial(function, *inputs, causal=True, **options)
 
+    attend, windows = causal(tlx.flash_attn_func, *dense), count(ROWS)
     calls = {
-        "flash_attn_func": causal(tlx.flash_attn_func, *dense),
+        "flash_attn_func": attend,
         "  with softcap": causal(tlx.flash_attn_func, *dense, softcap=30.0),
         "  with alibi_slopes": causal(tlx.flash_attn_func, *dense, alibi_slopes=slopes),
+        "  never repeated": lambda: attend(window_size=(next(windows), 0)),
         "flash_attn_kvpacked_func": causal(tlx.flash_attn_kvpacked_func, dense[0], kv[None]),
         "flash_attn_qkvpacked_func": causal(tlx.flash_attn_qkvpacked_func, qkv[None]),
         "flash_attn_varlen_func": causal(tlx.flash_attn_varlen_func, *jagged, *lengths),

@@ -24,7 +24,6 @@ import torch
 import tlx_kernels
 
 from .. import _native
-from .._device import explain_traps, locate
 from ._checks import check
 
 _COVERED = ("prepare", "finish", "pool", "select", "mark")
@@ -40,7 +39,7 @@ def _card(simulated: str | None) -> Iterator[tuple[torch.device, dict[str, _nati
     """Where tensors go, and each kernel that runs there."""
     device = torch.device("cpu") if simulated else torch.device("cuda", 0)
     with tlx_kernels.simulate(simulated) if simulated else nullcontext():
-        shipped = _native.shipped_kernels(locate("selftest", "device", device)[0])
+        shipped = _native.shipped_kernels(torch.empty(1, device=device))
         yield device, {kernel.name: kernel for kernel in shipped}
 
 
@@ -52,7 +51,7 @@ def _check_as_child(name: str, simulated: str | None, log: str) -> None:
         try:
             sys.exit(0 if check(shipped[name], device) else 1)
         finally:
-            explain_traps()
+            _native.explain_traps()
 
 
 def _check_apart(name: str, arguments: argparse.Namespace) -> tuple[bool, str]:

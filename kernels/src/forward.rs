@@ -1,6 +1,6 @@
 //! The forward pass.
 
-use tlx_runtime::{Arg, Device, Result, Tensor};
+use tlx_runtime::{Arg, Device, Order, Result, Tensor};
 
 use crate::built::Build;
 use crate::division::Division;
@@ -133,7 +133,7 @@ impl<'a> Pass<'a> {
         let shape = [splits * side.batch.unwrap_or(1), side.rows, side.heads, side.head_dim];
         self.launch(scratch, v, (outs.reshape(&shape)?, lses.untyped()), rest)?;
         let outs = outs.reshape(&[splits, rows * side.head_dim])?;
-        Merge::stacked(self.device, side, (outs, lses.reshape(&[splits, rows])?.untyped()), results)
+        Merge::stacked((self.device, self.problem.order()), side, (outs, lses.reshape(&[splits, rows])?.untyped()), results)
     }
 
     fn launch(
@@ -155,12 +155,11 @@ impl<'a> Pass<'a> {
         ];
         args.extend(rest);
         args.extend(self.schedule.arguments(scratch.part(COUNTER)?));
-        if self.kernel.bundle.params.iter().any(|param| param.name == "q_chunks") {
-            args.extend(self.division.arguments());
-            args.extend([("q_chunks", queries), ("out_chunks", out)]);
-        }
+        args.extend(self.division.arguments());
+        args.extend([("q_chunks", queries), ("out_chunks", out)]);
+        let order = if self.kernel.exports("waits") { self.problem.order() } else { Order::After };
         // SAFETY: the tensors have the extents that the counts describe, the kernel clamps the offsets
         // and lengths to those, and the plan fits.
-        unsafe { self.kernel.launch(self.device, self.schedule.ctas, &args) }
+        unsafe { self.kernel.launch_in(order, self.device, self.schedule.ctas, &args) }
     }
 }

@@ -1,7 +1,7 @@
 //! Joining attention over parts of the keys.
 
 use tlx_catalogue::Role;
-use tlx_runtime::{Arg, Device, Dtype, Result, Tensor};
+use tlx_runtime::{Arg, Device, Dtype, Order, Result, Tensor};
 
 use crate::checks::{self, Named, refuse};
 use crate::contract;
@@ -41,6 +41,17 @@ impl<'a> Merge<'a> {
         Self { outs, lses }
     }
 
+    /// Whether it takes this many `parts`, whose outputs have this type and shape.
+    pub fn takes(parts: usize, dtype: Dtype, shape: &[usize]) -> bool {
+        let Some((&head_dim, rows)) = shape.split_last() else { return false };
+        (1..=Self::MAX_PARTS).contains(&parts)
+            && [Dtype::Bf16, Dtype::F16].contains(&dtype)
+            && (3..=4).contains(&shape.len())
+            && head_dim > 0
+            && head_dim.is_multiple_of(8)
+            && rows.iter().fold(1, |all: usize, &it| all.saturating_mul(it)) < MAX_COUNT
+    }
+
     /// Enqueues the merge on `device`, without waiting for it. `out` may have any strides that
     /// attention's may.
     pub fn forward<T, L>(&self, device: &Device, out: Tensor<T>, lse: Tensor<L>) -> Result<()> {
@@ -48,7 +59,7 @@ impl<'a> Merge<'a> {
         side.expect(("out", &out), dtype)?;
         side.expect_statistic(("lse", &lse))?;
         self.check_places(device, &[], &[("out", &out), ("lse", &lse)])?;
-        self.launch(device, (side, self.outs.len()), out, lse)
+        self.launch((device, Order::After), (side, self.outs.len()), out, lse)
     }
 
     /// Enqueues the backward pass, which writes each part's gradients to `douts` and `dlses`. Those and
@@ -81,7 +92,7 @@ impl<'a> Merge<'a> {
 
     /// Merges the parts that lie one after another in `outs` and in `lses`, whose first axes count them.
     pub(crate) fn stacked(
-        device: &Device,
+        start: (&Device, Order),
         side: Side,
         (outs, lses): (Tensor, Tensor),
         (out, lse): (Tensor, Tensor),
@@ -91,12 +102,12 @@ impl<'a> Merge<'a> {
             let first = 0..parts.min(Merge::MAX_PARTS);
             first.map(|part| all.slice(0, part..parts)).collect::<Result<Vec<_>>>()
         });
-        Merge::new(&outs?, &lses?).launch(device, (side, parts), out, lse)
+        Merge::new(&outs?, &lses?).launch(start, (side, parts), out, lse)
     }
 
     fn launch(
         &self,
-        device: &Device,
+        (device, order): (&Device, Order),
         (side, parts): (Side, usize),
         out: Tensor,
         lse: Tensor,
@@ -112,8 +123,9 @@ impl<'a> Merge<'a> {
         let ctas = side.all_rows().div_ceil(kernel.tile_rows) * side.head_dim.div_ceil(columns);
         let ctas =
             i32::try_from(ctas).map_err(|_| refuse("outs", "they are too large; split them"))?;
-        // SAFETY: every tensor has the extents that the counts describe, and is aligned.
-        unsafe { kernel.launch(device, ctas as u32, &args) }
+        // SAFETY: every tensor has the extents that the counts describe, and is aligned. The kernel
+        // waits for the one before.
+        unsafe { kernel.launch_in(order, device, ctas as u32, &args) }
     }
 
     fn arguments(&self, side: Side, parts: usize) -> Vec<(&'static str, Arg<'a>)> {
@@ -126,18 +138,15 @@ impl<'a> Merge<'a> {
 
     /// The extents and the type that all parts have.
     fn side(&self) -> Result<(Side, Dtype)> {
-        let Some(first) = self.outs.first().filter(|_| self.outs.len() <= Self::MAX_PARTS) else {
-            let reason = format!("expected 1 to {}, found {}", Self::MAX_PARTS, self.outs.len());
-            return Err(refuse("outs", reason));
-        };
-        let side = Side::of("outs", first, (first.shape().len() == 3).then_some("tokens"))?;
-        if ![Dtype::Bf16, Dtype::F16].contains(&first.dtype()) {
-            return Err(refuse("outs", format!("expected bf16 or f16, found {}", first.dtype())));
+        let first = self.outs.first().ok_or_else(|| refuse("outs", "there are none"))?;
+        let (parts, dtype, shape) = (self.outs.len(), first.dtype(), first.shape());
+        if !Self::takes(parts, dtype, shape) {
+            let limits = format!("up to {} of bf16 or f16", Self::MAX_PARTS);
+            let rows = format!("fewer than {MAX_COUNT} rows and a head dim that is a multiple of 8");
+            let found = format!("found {parts} of {dtype} and shape {shape:?}");
+            return Err(refuse("outs", format!("expected {limits}, with {rows}; {found}")));
         }
-        if side.head_dim == 0 || !side.head_dim.is_multiple_of(8) || side.all_rows() >= MAX_COUNT {
-            let limits = format!("fewer than {MAX_COUNT} rows whose head dim is a multiple of 8");
-            return Err(refuse("outs", format!("expected {limits}, found {:?}", first.shape())));
-        }
+        let side = Side::of("outs", first, (shape.len() == 3).then_some("tokens"))?;
         let layout = (side, first.dtype());
         check_parts(layout, self.outs.len(), ("outs", self.outs), ("lses", self.lses))?;
         Ok(layout)

@@ -1,6 +1,6 @@
 //! The sizes and mask of an attention problem, read from its tensors, and their launch arguments.
 
-use tlx_runtime::{Arg, Device, Dtype, Result, Tensor};
+use tlx_runtime::{Arg, Device, Dtype, Order, Result, Tensor};
 
 use crate::attention::Options;
 use crate::checks::{self, Named, refuse};
@@ -148,6 +148,12 @@ impl<'a> Problem<'a> {
 
     pub fn options(&self) -> &'a Options<'a> {
         &self.inputs.options
+    }
+
+    /// When a kernel that waits for the one before it may start. If it started early, it would wait on
+    /// the multiprocessors that a margin leaves free.
+    pub fn order(&self) -> Order {
+        if self.options().sm_margin == 0 { Order::Overlapping } else { Order::After }
     }
 
     /// Checks that all tensors are on `device`, and that those written overlap nothing.

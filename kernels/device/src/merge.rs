@@ -118,6 +118,7 @@ pub fn merge<T: Half>(
     extents: Extents,
 ) {
     export_constant("tile_columns", COLUMNS);
+    gdc_wait();
     let (tile, slice) = div_rem(program_id(0), extents.columns.div_ceil(COLUMNS));
     let (rows, column) = (Rows::new(extents, tile), slice * COLUMNS);
     let (mut max, mut sum) = (full([ROWS, 1], f32::MIN), zeros::<f32>([ROWS, 1]));

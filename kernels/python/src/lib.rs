@@ -10,6 +10,7 @@ mod dlpack;
 mod error;
 mod interrupt;
 mod kernel;
+mod merge;
 mod options;
 mod prepared;
 mod quantiser;
@@ -36,6 +37,8 @@ mod _native {
     use crate::error::{KernelTimeout, SimulationError};
     #[pymodule_export]
     use crate::kernel::{Kernel, Shipped, shipped_kernels};
+    #[pymodule_export]
+    use crate::merge::{merge_backward, merge_forward, merge_takes};
     #[pymodule_export]
     use crate::prepared::{call_prepared, call_repeatably, forbid_repeats};
     #[pymodule_export]

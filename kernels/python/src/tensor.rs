@@ -179,6 +179,10 @@ argument! {
     Contiguous, |it| RawTensor::fitted(it, Layout::is_contiguous)
 }
 argument! {
+    /// A tensor that is copied unless it is contiguous, and starts at a multiple of 16 bytes.
+    Aligned, |it| RawTensor::fitted(it, |it| it.is_contiguous() && it.address.is_multiple_of(16))
+}
+argument! {
     /// A tensor that is copied unless TMA can read it.
     Strided, |it| RawTensor::fitted(it, suits_tma)
 }

@@ -1,26 +1,40 @@
 """Joining attention over parts of the keys."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ._arguments import mistyped
 from ._errors import FUNCTION, about, expect_one_device, expect_unnested, refusing_as
+from ._native import merge_backward, merge_forward, merge_takes, new_empty
+from ._operator import BACKWARD_ARGUMENTS, Operator, Tensors, differentiable, prepared
+from ._torch import is_eager
 
 
+class _Options(NamedTuple):
+    parts: int
+
+
+@prepared
 def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """The output and the LSE over all keys, from those of the same queries over each part of them.
 
-    It is made of PyTorch's operators, and works in float32. Gradients flow through both results,
-    and are zero for a part in which a row sees no key.
+    It works in float32. Gradients flow through both results, and are zero for a part in which a row
+    sees no key. Up to 8 parts as attention gives them take one kernel. Any others, and compiled
+    calls, take PyTorch's operators.
 
     Args:
         outs: Each part's output: `[batch, q_len, heads, head_dim]` or `[tokens, heads, head_dim]`.
         lses: Each part's LSE: `[batch, heads, q_len]` or `[heads, tokens]`.
     """
     _check(outs, lses)
-    parts = torch.stack(list(lses))
+    outs, lses = [*outs], [*lses]
+    if is_eager(outs + lses) and merge_takes(outs, lses):
+        out, lse = _merge(outs + lses, _Options(len(outs)))
+        return out, lse
+    parts = torch.stack(lses)
     parts = parts.to(torch.promote_types(parts.dtype, torch.float32))
     # flash-attn gives a row that sees no key an LSE of `inf`.
     parts = parts.masked_fill(parts == torch.inf, -torch.inf)
@@ -53,3 +67,15 @@ def _check(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
         if out.shape != outs[0].shape or lse.dim() < 2 or lse.mT.shape != out.shape[:-1]:
             reason = f"shape {list(lse.shape)} does not fit an output of {list(outs[0].shape)}"
             raise ValueError(about("merge_attention", "lses", reason))
+
+
+def _like(inputs: Tensors, *_: object) -> Tensors:
+    return [new_empty(tensor, tensor.shape, tensor.dtype) for tensor in inputs]
+
+
+_merge = differentiable(
+    Operator("merge", _Options, merge_forward, lambda inputs, it: _like(inputs[:: it.parts])),
+    Operator("merge_backward", _Options, merge_backward, _like, BACKWARD_ARGUMENTS),
+    keep=lambda inputs, options, outputs: (inputs, options, ()),
+    by_input=lambda gradients, inputs, options: gradients,
+)

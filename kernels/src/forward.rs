@@ -133,7 +133,12 @@ impl<'a> Pass<'a> {
         let shape = [splits * side.batch.unwrap_or(1), side.rows, side.heads, side.head_dim];
         self.launch(scratch, v, (outs.reshape(&shape)?, lses.untyped()), rest)?;
         let outs = outs.reshape(&[splits, rows * side.head_dim])?;
-        Merge::stacked((self.device, self.problem.order()), side, (outs, lses.reshape(&[splits, rows])?.untyped()), results)
+        Merge::stacked(
+            (self.device, self.problem.order()),
+            side,
+            (outs, lses.reshape(&[splits, rows])?.untyped()),
+            results,
+        )
     }
 
     fn launch(

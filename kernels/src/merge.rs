@@ -142,7 +142,8 @@ impl<'a> Merge<'a> {
         let (parts, dtype, shape) = (self.outs.len(), first.dtype(), first.shape());
         if !Self::takes(parts, dtype, shape) {
             let limits = format!("up to {} of bf16 or f16", Self::MAX_PARTS);
-            let rows = format!("fewer than {MAX_COUNT} rows and a head dim that is a multiple of 8");
+            let rows =
+                format!("fewer than {MAX_COUNT} rows and a head dim that is a multiple of 8");
             let found = format!("found {parts} of {dtype} and shape {shape:?}");
             return Err(refuse("outs", format!("expected {limits}, with {rows}; {found}")));
         }

@@ -1,5 +1,6 @@
 //! Runs the scalar code of a kernel, one task after another, and lists what it does.
 
+mod integers;
 mod number;
 
 use std::collections::HashMap;

@@ -5,6 +5,8 @@ use std::fmt;
 use Number::{Float, Int};
 use tlx_ir::{Binary, Compare, Dtype, Unary};
 
+use super::integers::exact;
+
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Number {
     /// Also a `bool`. It is exact until it is `wrapped`.
@@ -63,22 +65,7 @@ impl Number {
                 _ => panic!("floats have no {kind:?}"),
             });
         }
-        let (a, b) = (self.int(), other.int());
-        let (divisor, shift) = (if b == 0 { 1 } else { b }, b & (8 * dtype.bytes() as i128 - 1));
-        Int(match kind {
-            Binary::Add => a + b,
-            Binary::Sub => a - b,
-            Binary::Mul => a.wrapping_mul(b),
-            Binary::Div => a / divisor,
-            Binary::Rem => a % divisor,
-            Binary::Min => a.min(b),
-            Binary::Max => a.max(b),
-            Binary::And => a & b,
-            Binary::Or => a | b,
-            Binary::Xor => a ^ b,
-            Binary::Shl => a << shift,
-            Binary::Shr => a >> shift,
-        })
+        Int(exact(kind, self.int(), other.int(), dtype.bytes()))
     }
 
     pub fn compare(self, kind: Compare, other: Self) -> bool {

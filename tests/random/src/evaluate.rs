@@ -5,6 +5,7 @@ use std::cmp::Ordering;
 use tlx::Shape;
 use tlx_runtime::{Dtype, e2m1x2};
 
+use crate::integers;
 use crate::number::Number;
 use crate::program::{Binary, Input, Node, Op, Program};
 
@@ -165,21 +166,5 @@ fn binary(kind: Binary, dtype: Dtype, a: Number, b: Number) -> Number {
         };
         return Number::Float(exact).to(dtype);
     }
-    let (a, b) = (a.int(), b.int());
-    let (divisor, shift) = (if b == 0 { 1 } else { b }, b.rem_euclid(8 * dtype.bytes() as i128));
-    let exact = match kind {
-        Binary::Add => a + b,
-        Binary::Sub => a - b,
-        Binary::Mul => a.wrapping_mul(b),
-        Binary::Div => a / divisor,
-        Binary::Rem => a % divisor,
-        Binary::Min => a.min(b),
-        Binary::Max => a.max(b),
-        Binary::And => a & b,
-        Binary::Or => a | b,
-        Binary::Xor => a ^ b,
-        Binary::Shl => a << shift,
-        Binary::Shr => a >> shift,
-    };
-    Number::Int(exact).to(dtype)
+    Number::Int(integers::exact(kind, a.int(), b.int(), dtype.bytes())).to(dtype)
 }

@@ -3,6 +3,8 @@
 mod compare;
 mod evaluate;
 mod generate;
+#[path = "../../../dsl/tests/interpreter/integers.rs"]
+mod integers;
 mod number;
 mod program;
 mod trace;

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use tlx::{Layout, Shape};
+pub use tlx_ir::Binary;
 use tlx_runtime::{Arch, Dtype};
 
 use crate::number::Number;
@@ -83,22 +84,6 @@ pub enum Op {
     ThroughShared(Shape, bool),
     /// Stores the first operand to shared memory, and gathers along an axis by the second.
     Gather(usize),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Binary {
-    Add,
-    Sub,
-    Mul,
-    Div,
-    Rem,
-    Min,
-    Max,
-    And,
-    Or,
-    Xor,
-    Shl,
-    Shr,
 }
 
 impl fmt::Display for Program {

@@ -17,7 +17,7 @@ mod gpu {
         )*};
     }
 
-    families!(integers floats conversions memory warps barriers);
+    families!(integers floats conversions memory warps barriers mma);
     families!(tiles built_maps tile_reductions bulk_copies wgmma);
     families!(trap misaligned_box negative_store);
 }

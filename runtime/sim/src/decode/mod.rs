@@ -7,6 +7,7 @@ mod float;
 mod integer;
 mod launch_control;
 mod memory;
+mod mma;
 mod narrow;
 mod reader;
 mod symbols;
@@ -99,6 +100,7 @@ fn operation(r: &mut Reader) -> Result<Op> {
         "cp" => copy::copy(r),
         "tensormap" => tensor_map::edit(r),
         "clusterlaunchcontrol" => launch_control::operation(r),
+        "mma" => mma::mma(r),
         "wgmma" => wgmma::wgmma(r),
         "tcgen05" => tcgen05::tcgen05(r),
         _ => control(r),

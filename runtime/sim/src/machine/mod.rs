@@ -20,6 +20,7 @@ mod load_store;
 mod lull;
 mod matrix;
 mod mbarrier;
+mod mma;
 mod register_budget;
 mod registers;
 mod report;

@@ -70,6 +70,7 @@ impl Step<'_, '_> {
             Op::Atomic(atomic) => self.atomic(atomic)?,
             Op::LoadMatrix(transfer) => self.load_matrices(transfer)?,
             Op::StoreMatrix(transfer) => self.store_matrices(transfer)?,
+            Op::Mma(mma) => self.mma(mma)?,
             Op::Collective(collective) => self.collective(collective, instruction.convergence),
             Op::NamedBarrier(barrier) => return self.named_barrier(barrier),
             Op::ClusterArrive => self.cluster_arrive()?,

@@ -111,7 +111,9 @@ impl Step<'_, '_> {
     /// Marks the outputs of an instruction that is about to run. Loads then add what they find.
     #[inline]
     pub fn follow_definitions(&mut self, instruction: &Instruction) {
-        if matches!(instruction.op, Op::Wgmma(_) | Op::Collective(Collective::Shuffle { .. })) {
+        if let Op::Wgmma(_) | Op::Mma(_) | Op::Collective(Collective::Shuffle { .. }) =
+            instruction.op
+        {
             return;
         }
         let holes =

@@ -27,6 +27,7 @@ pub enum Op {
     Atomic(Box<Atomic>),
     LoadMatrix(MatrixTransfer),
     StoreMatrix(MatrixTransfer),
+    Mma(Box<Mma>),
     Collective(Collective),
     NamedBarrier(NamedBarrier),
     ClusterArrive,
@@ -99,6 +100,15 @@ pub struct MatrixTransfer {
     pub address: Address,
     pub registers: Regs,
     pub transposed: bool,
+}
+
+/// `mma.sync` of the shape `m16n8k16`, on 16-bit floats: `d = a * b + c`.
+pub struct Mma {
+    pub format: Format,
+    pub d: Regs,
+    pub a: Regs,
+    pub b: Regs,
+    pub c: Regs,
 }
 
 /// An exchange between the lanes of a warp.

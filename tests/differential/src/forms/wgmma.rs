@@ -63,7 +63,7 @@ pub fn wgmma() -> Vec<Case> {
     cases
 }
 
-fn numbers(ty: &Type, len: usize, has_unusual: bool, random: &mut StdRng) -> Vec<u8> {
+pub fn numbers(ty: &Type, len: usize, has_unusual: bool, random: &mut StdRng) -> Vec<u8> {
     let float = ty.float.expect("tensor cores multiply floats");
     ty.pack((0..len / ty.bytes()).map(|_| match has_unusual && random.random_ratio(1, 64) {
         true => float.unusual(random),

@@ -44,6 +44,10 @@ const SPECIAL_CYCLES: u64 = 8;
 /// For each register that goes to or from tensor memory. Assumed.
 const TENSOR_MEMORY_CYCLES: u64 = 2;
 
+/// For an `mma.sync`, at two thirds of the rate of `wgmma`, and until its result can be used. Assumed.
+const MMA_CYCLES: u64 = 6;
+const MMA_LATENCY: u64 = 25;
+
 /// Until the result of plain arithmetic, or of a special function, can be used. Assumed.
 const ARITHMETIC_LATENCY: u64 = 4;
 const SPECIAL_LATENCY: u64 = 16;
@@ -55,6 +59,7 @@ pub enum Pipe {
     Integer,
     Special,
     TensorMemory,
+    Mma,
     Shared,
 }
 
@@ -80,6 +85,7 @@ impl Cost {
             Op::Load(transfer) | Op::Store(transfer) => access(transfer),
             Op::Atomic(_) => piped(Pipe::Shared, 1, L2_LATENCY),
             Op::LoadMatrix(it) | Op::StoreMatrix(it) => words(it.registers.len()),
+            Op::Mma(_) => piped(Pipe::Mma, MMA_CYCLES, MMA_LATENCY),
             Op::Collective(_) if mnemonic.starts_with("shfl") => words(1),
             Op::Collective(_) => arithmetic(mnemonic),
             Op::Tcgen05(operation) => match &**operation {

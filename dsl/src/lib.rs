@@ -26,6 +26,7 @@
 // Lets the macros' `::tlx` paths work in this crate too.
 extern crate self as tlx;
 
+mod addresses;
 mod alias;
 mod atomic;
 mod barrier;
@@ -68,6 +69,7 @@ pub use half::{bf16, f16};
 pub use tlx_ir::{CacheLevel, Dependence, Error, Kernel, MemoryOrder, MemoryScope, Redux, Shape};
 pub use tlx_macros::{Parameter, State, device, kernel};
 
+pub use addresses::Addresses;
 pub use alias::{
     ReuseGroup, StorageAliasSpec, local_reinterpret, local_reshape, storage_alias_spec, subslice,
 };
@@ -102,7 +104,7 @@ pub use descriptor::{
 };
 pub use dot::{
     Accumulator, Factor, InFlight, LeftOperand, Pending, Scales, UseAcc, async_dot,
-    async_dot_scaled, async_dot_wait, tcgen05_commit, tmem_copy,
+    async_dot_scaled, async_dot_wait, dot, tcgen05_commit, tmem_copy,
 };
 pub use element::{Element, Float, Half, Int, Narrow, e2m1x2, e2m3, e3m2, e4m3, e5m2, e8m0};
 pub use grid_dependency::{gdc_launch_dependents, gdc_wait};
@@ -118,8 +120,7 @@ pub use operand::{Input, IntoI32, Kind, Operand, Scalar, Tiled};
 pub use parameter::{Parameter, export_constant};
 pub use pointer::{Pointer, Ptr, PtrTile};
 pub use pointer_copy::{
-    Addresses, Bulk, LoadSource, async_load, async_load_commit_group, async_load_wait_group,
-    async_store,
+    Bulk, LoadSource, async_load, async_load_commit_group, async_load_wait_group, async_store,
 };
 pub use ragged::Ragged;
 pub use range::DeviceRange;

@@ -105,7 +105,7 @@ impl<T: Element, K: Kind> Pointer<T, K> {
             Some(offsets) => offsets.get(),
             None => operand::<i32>(0),
         };
-        Access { pointer: self.base.get(), offsets, mask }
+        Access { pointer: self.base.get(), offsets, mask, run: 1 }
     }
 
     #[track_caller]

@@ -3,55 +3,8 @@
 use tlx_ir::{CopyOp, Op};
 
 use crate::operand::operand;
-use crate::trace::{Handle, record};
-use crate::{Barrier, Element, I32, IntoI32, Operand, Ptr, PtrTile, Smem};
-
-/// A tile of addresses with options, made by [`PtrTile::masked`] or [`PtrTile::contiguous`].
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct Addresses<T> {
-    pointers: PtrTile<T>,
-    mask: Option<Handle>,
-    run: usize,
-}
-
-impl<T: Element> From<PtrTile<T>> for Addresses<T> {
-    fn from(pointers: PtrTile<T>) -> Self {
-        Self { pointers, mask: None, run: 1 }
-    }
-}
-
-impl<T: Element> PtrTile<T> {
-    /// See [`Addresses::masked`].
-    #[track_caller]
-    pub fn masked(self, mask: impl Operand<bool>) -> Addresses<T> {
-        Addresses::from(self).masked(mask)
-    }
-
-    /// See [`Addresses::contiguous`].
-    pub fn contiguous(self, run: usize) -> Addresses<T> {
-        Addresses::from(self).contiguous(run)
-    }
-}
-
-impl<T: Element> Addresses<T> {
-    /// Leaves memory untouched where `mask` does not hold. TLX's `mask=`.
-    #[track_caller]
-    pub fn masked(self, mask: impl Operand<bool>) -> Self {
-        Self { mask: Some(Handle::new(operand::<bool>(mask))), ..self }
-    }
-
-    /// Promises that each `run` elements along the last axis lie together in memory, are aligned to
-    /// their joint size, and are masked alike. Triton's `max_contiguous` and `multiple_of`.
-    pub fn contiguous(self, run: usize) -> Self {
-        Self { run, ..self }
-    }
-
-    #[track_caller]
-    fn access(self) -> tlx_ir::Access {
-        self.pointers.access(self.mask.map(Handle::get))
-    }
-}
+use crate::trace::record;
+use crate::{Addresses, Barrier, Element, I32, IntoI32, Ptr, PtrTile, Smem};
 
 /// The start of a bulk load, made by [`Ptr::bulk`].
 #[derive(Clone, Copy, Debug)]
@@ -97,7 +50,7 @@ impl<T: Element> LoadSource<T> for PtrTile<T> {
 
 impl<T: Element> LoadSource<T> for Addresses<T> {
     fn copy_to(self, view: Smem<T>) -> CopyOp {
-        CopyOp::ThreadLoad { from: self.access(), to: view.get(), run: self.run }
+        CopyOp::ThreadLoad { from: self.access(), to: view.get() }
     }
 }
 

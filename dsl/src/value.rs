@@ -104,9 +104,14 @@ pub fn arange(length: usize) -> Tile<i32> {
 /// TLX's `zeros`; immediates in PTX. [`arange`] has an example.
 #[track_caller]
 pub fn zeros<T: Element>(shape: impl Into<Shape>) -> Tile<T> {
+    zero().broadcast_to(shape)
+}
+
+#[track_caller]
+pub(crate) fn zero<T: Element>() -> Val<T> {
     let float = T::DTYPE.is_float() || T::DTYPE.is_narrow();
     let zero = if float { Source::Float(0.0) } else { Source::Int(0) };
-    Val::new(zero.handle(T::DTYPE)).broadcast_to(shape)
+    Val::new(zero.handle(T::DTYPE))
 }
 
 /// A tile that holds one number or scalar everywhere.

@@ -16,13 +16,15 @@ mod shared;
 mod tensor;
 
 pub(crate) use registers::{Cell, Distribution, RegisterLayout};
-pub(crate) use runs::{matching_runs, only_run};
+pub(crate) use runs::{matching_runs, only_run, widest_access};
 pub(crate) use shared::SharedLayout;
 pub(crate) use tensor::{TensorForm, TensorLayout};
 pub(crate) use tlx_ir::Digit;
 use tlx_ir::Shape;
 
 pub(crate) const WARP: usize = 32;
+/// The rows and the columns that a warp's matrix instructions move at once.
+pub(crate) const FRAGMENT: usize = 16;
 
 /// A map from a hardware index to coordinates, as digits from the least significant up.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -139,6 +139,13 @@ impl RegisterLayout {
         (0..order.size()).map(|index| self.register.invert(order.apply(index, corner))).collect()
     }
 
+    /// The largest power of two of registers in a row that always hold an aligned run along the last axis.
+    pub fn run(&self) -> usize {
+        let is_along_row = |d: &Digit| d.axis == self.shape.len() - 1 && d.stride == 1;
+        let lowest = self.register.places().next().map(|(_, digit)| digit).filter(is_along_row);
+        lowest.map_or(1, |digit| 1 << digit.radix.trailing_zeros())
+    }
+
     pub fn has_copies(&self) -> bool {
         self.thread.places().any(|(_, digit)| !digit.moves())
     }

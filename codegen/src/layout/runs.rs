@@ -1,6 +1,6 @@
-//! Cuts bulk copies, which know nothing of layouts, into runs of plain bytes.
+//! Cuts bulk copies and wide accesses, which know nothing of layouts, into runs of plain bytes.
 
-use tlx_ir::{Error, Kernel, View, ensure};
+use tlx_ir::{Access, Error, Kernel, View, ensure};
 
 use super::{Digit, Layout, SharedLayout};
 
@@ -11,6 +11,11 @@ pub(crate) struct Run {
     pub from: usize,
     pub to: usize,
     pub bytes: usize,
+}
+
+/// The most elements that one load or store of global memory may move.
+pub(crate) fn widest_access(kernel: &Kernel, access: Access) -> usize {
+    access.run.min(ALIGNMENT / kernel.types[access.pointer].dtype().bytes())
 }
 
 /// The offset of a view whose elements follow one another in row-major order.

@@ -33,7 +33,7 @@ impl<'c> Lowering<'_, 'c> {
                 e.run("nvvm.cp.async.bulk.shared.cta.to.global", &[&ends[..], &no_hint].concat());
                 e.run("nvvm.cp.async.bulk.commit.group", &[]);
             }),
-            CopyOp::ThreadLoad { from, to, run } => self.load_by_threads(from, to, run),
+            CopyOp::ThreadLoad { from, to } => self.load_by_threads(from, to),
             CopyOp::CommitLoads => e.run("nvvm.cp.async.commit.group", &[]),
             CopyOp::WaitLoads(pending) => e.run("nvvm.cp.async.wait.group", &[e.i32(pending)]),
             CopyOp::RemoteStore { tile, to, rank } => self.store_remote(to, tile, rank, None),
@@ -56,7 +56,7 @@ impl<'c> Lowering<'_, 'c> {
         self.e.offset_bytes(stage, offset)
     }
 
-    fn load_by_threads(&self, Access { pointer, offsets, mask }: Access, to: View, run: usize) {
+    fn load_by_threads(&self, Access { pointer, offsets, mask, run }: Access, to: View) {
         let (e, layout) = (self.e, self.program.layout(offsets));
         let memory = SharedLayout::of(&self.kernel.buffers[to.buffer]);
         let bytes = run * memory.element_bytes;

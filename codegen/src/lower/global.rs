@@ -1,8 +1,11 @@
 //! Loads, stores, atomics and prefetches of global memory through pointers.
 
+use std::ops::Range;
+
 use tlx_ir::{Access, CacheLevel, Dtype, MemoryOrder, MemoryScope, Update, Value};
 
 use super::{Lowering, Registers};
+use crate::layout::widest_access;
 use crate::llvm::V;
 
 impl<'c> Lowering<'_, 'c> {
@@ -12,38 +15,48 @@ impl<'c> Lowering<'_, 'c> {
         self.e.offset(self.scalar(pointer), in_memory(self.dtype(pointer)), offset)
     }
 
-    pub(super) fn load_global(
-        &self,
-        Access { pointer, offsets, mask }: Access,
-        other: Option<Value>,
-    ) -> Registers<'c> {
-        let (e, dtype) = (self.e, self.dtype(pointer));
-        Vec::from_iter((0..self.tile(offsets).len()).map(|register| {
-            let address = self.element(pointer, offsets, register);
-            let load = || {
-                self.cast(
-                    e.load(e.ty(in_memory(dtype)), address, dtype.bytes()),
-                    in_memory(dtype),
-                    dtype,
-                )
-            };
-            match mask.zip(other) {
-                Some((mask, other)) => {
-                    e.when_else(self.tile(mask)[register], load, self.tile(other)[register])
-                }
-                None => load(),
-            }
-        }))
+    /// The registers that each load or store moves.
+    fn runs(&self, access: Access) -> impl Iterator<Item = Range<usize>> {
+        let run = match widest_access(self.kernel, access) {
+            1 => 1,
+            widest => widest.min(self.program.layout(access.offsets).run()),
+        };
+        (0..self.tile(access.offsets).len()).step_by(run).map(move |first| first..first + run)
     }
 
-    pub(super) fn store_global(&self, Access { pointer, offsets, mask }: Access, value: Value) {
-        let (e, dtype) = (self.e, self.dtype(pointer));
-        let owner = self.acts_for(value);
-        for (register, &element) in self.tile(value).iter().enumerate() {
-            let address = self.element(pointer, offsets, register);
-            let wanted = mask.map_or(owner, |mask| e.and(owner, self.tile(mask)[register]));
+    /// Elements as one value, in the form that memory holds.
+    fn packed(&self, elements: &[V<'c>], dtype: Dtype) -> V<'c> {
+        let stored = elements.iter().map(|&element| self.cast(element, dtype, in_memory(dtype)));
+        self.e.vector(&Vec::from_iter(stored))
+    }
+
+    pub(super) fn load_global(&self, access: Access, other: Option<Value>) -> Registers<'c> {
+        let (e, Access { pointer, offsets, mask, .. }) = (self.e, access);
+        let dtype = self.dtype(pointer);
+        let runs = self.runs(access).flat_map(|run| {
+            let address = self.element(pointer, offsets, run.start);
+            let ty = e.repeated(e.ty(in_memory(dtype)), run.len());
+            let load = || e.load(ty, address, run.len() * dtype.bytes());
+            e.elements(match mask.zip(other) {
+                Some((mask, other)) => {
+                    let other = self.packed(&self.tile(other)[run.clone()], dtype);
+                    e.when_else(self.tile(mask)[run.start], load, other)
+                }
+                None => load(),
+            })
+        });
+        runs.map(|element| self.cast(element, in_memory(dtype), dtype)).collect()
+    }
+
+    pub(super) fn store_global(&self, access: Access, value: Value) {
+        let (e, Access { pointer, offsets, mask, .. }) = (self.e, access);
+        let (dtype, owner) = (self.dtype(pointer), self.acts_for(value));
+        for run in self.runs(access) {
+            let address = self.element(pointer, offsets, run.start);
+            let wanted = mask.map_or(owner, |mask| e.and(owner, self.tile(mask)[run.start]));
+            let elements = &self.tile(value)[run];
             e.when(wanted, || {
-                e.store(address, self.cast(element, dtype, in_memory(dtype)), dtype.bytes())
+                e.store(address, self.packed(elements, dtype), elements.len() * dtype.bytes())
             });
         }
     }
@@ -52,7 +65,7 @@ impl<'c> Lowering<'_, 'c> {
     pub(super) fn atomic(
         &self,
         (update, order, scope): (Update, MemoryOrder, MemoryScope),
-        Access { pointer, offsets, mask }: Access,
+        Access { pointer, offsets, mask, .. }: Access,
         value: Value,
         expected: Option<Value>,
     ) -> Registers<'c> {
@@ -79,7 +92,11 @@ impl<'c> Lowering<'_, 'c> {
         }))
     }
 
-    pub(super) fn prefetch(&self, Access { pointer, offsets, mask }: Access, level: CacheLevel) {
+    pub(super) fn prefetch(
+        &self,
+        Access { pointer, offsets, mask, .. }: Access,
+        level: CacheLevel,
+    ) {
         let (e, owner) = (self.e, self.acts_for(offsets));
         for register in 0..self.tile(offsets).len() {
             let address = self.element(pointer, offsets, register);

@@ -21,6 +21,7 @@ mod shared;
 mod tiles;
 mod timeline;
 mod tma;
+mod warp_dot;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -229,6 +230,7 @@ impl<'a, 'c> Lowering<'a, 'c> {
                 return self.fold(tiles, axis, combine, inst.results[0]);
             }
             Op::LocalLoad(view) => self.load_shared(view, inst.results[0]),
+            Op::WarpDot { a, b, acc } => self.warp_dot(a, b, acc),
             Op::Copy(ref copy) => return self.copy(copy, &inst.results),
             Op::If { condition, ref then, ref otherwise } => {
                 return self.branch(condition, then, otherwise);

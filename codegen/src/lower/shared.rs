@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use tlx_ir::{Dtype, Shape, Value, View};
 
 use super::{Lowering, Registers};
-use crate::layout::{Cell, Digit, Distribution, Layout, RegisterLayout, SharedLayout};
+use crate::layout::{Cell, Digit, Distribution, FRAGMENT, Layout, RegisterLayout, SharedLayout};
 use crate::llvm::{Arithmetic, V};
 
 /// One instruction's worth of a tile.
@@ -22,9 +22,7 @@ impl<'c> Lowering<'_, 'c> {
         let mut tile = vec![None; layout.register.size()];
         for Transfer { address, registers } in self.transfers(view, &layout, matrices) {
             let elements = if matrices.is_some() {
-                let name = matrix_instruction("ld", view);
-                let words = e.call(&name, e.structure(&[e.ty(Dtype::I32); 4]), &[address]);
-                e.to_elements(&e.elements(words), dtype)
+                e.to_elements(&self.load_matrices(address, view.transposed), dtype)
             } else {
                 let count = registers.len();
                 e.elements(e.load(e.repeated(e.ty(dtype), count), address, count * dtype.bytes()))
@@ -32,6 +30,12 @@ impl<'c> Lowering<'_, 'c> {
             registers.into_iter().zip(elements).for_each(|(at, element)| tile[at] = Some(element));
         }
         tile.into_iter().map(|element| element.expect("transfers cover the tile")).collect()
+    }
+
+    /// Four matrices of 8 x 8 elements of 16 bits, as a word of each.
+    pub(super) fn load_matrices(&self, address: V<'c>, transposes: bool) -> Vec<V<'c>> {
+        let (e, name) = (self.e, matrix_instruction("ld", transposes));
+        e.elements(e.call(&name, e.structure(&[e.ty(Dtype::I32); 4]), &[address]))
     }
 
     pub(super) fn store_shared(&self, view: View, tile: Value) {
@@ -43,7 +47,7 @@ impl<'c> Lowering<'_, 'c> {
                 match matrices {
                     Some(_) => {
                         let operands = [vec![address], e.to_words(&elements, dtype)].concat();
-                        e.run(&matrix_instruction("st", view), &operands);
+                        e.run(&matrix_instruction("st", view.transposed), &operands);
                     }
                     None => e.store(address, e.vector(&elements), elements.len() * dtype.bytes()),
                 }
@@ -103,34 +107,49 @@ impl<'c> Lowering<'_, 'c> {
         matrices: Option<Cell>,
     ) -> Vec<Transfer<'c>> {
         let memory = SharedLayout::of(&self.kernel.buffers[view.buffer]);
-        let offsets = |threads: &Layout, corner: Shape| -> Vec<usize> {
-            let at = |thread| view.origin.plus(view.orient(threads.apply(thread, corner)));
-            (0..self.threads()).map(|thread| memory.offset(at(thread))).collect()
-        };
         let corners = Vec::from_iter(layout.registers());
         let (threads, parts): (Layout, Vec<(Shape, Vec<usize>)>) = if let Some(cell) = matrices {
-            // Each lane gives the address of one row of one of a fragment's four 8 x 8 matrices.
-            let (rows, [height, width]) = (Digit::new(8, view.transposed.into(), 1), cell.0);
-            let four = [Digit::new(2, 0, 8 * height), Digit::new(2, 1, 8 * width)];
-            let warps = Digit::new(self.place.warps, 0, 16 * height);
+            let [height, width] = cell.0.map(|extent| FRAGMENT * extent);
             let is_corner =
-                |at: &Shape| at[0].is_multiple_of(16 * height) && at[1].is_multiple_of(16 * width);
+                |at: &Shape| at[0].is_multiple_of(height) && at[1].is_multiple_of(width);
             let parts =
                 corners.into_iter().filter(is_corner).map(|at| (at, layout.fragment(at, cell)));
-            ([rows, four[0], four[1], warps].into_iter().collect(), parts.collect())
+            (matrix_rows(view, cell, Digit::new(self.place.warps, 0, height)), parts.collect())
         } else {
-            let table = Vec::from_iter(corners.iter().map(|&at| offsets(&layout.thread, at)));
-            let run = longest_run(&table, memory.element_bytes);
+            let offsets = |&corner: &Shape| self.thread_offsets(view, &layout.thread, corner);
+            let run =
+                longest_run(&Vec::from_iter(corners.iter().map(offsets)), memory.element_bytes);
             let starts = (0..corners.len()).step_by(run);
             (layout.thread.clone(), starts.map(|i| (corners[i], (i..i + run).collect())).collect())
         };
+        let mut address_of = self.addresser(view, &threads);
+        let transfer = |(corner, registers): (Shape, Vec<usize>)| Transfer {
+            address: address_of(corner, registers.len() * memory.element_bytes),
+            registers,
+        };
+        parts.into_iter().map(transfer).collect()
+    }
 
-        // Parts whose offsets differ by one constant in every thread share an address register.
+    /// Where each of the task's `threads` lies from `corner`, in bytes from the start of the stage.
+    fn thread_offsets(&self, view: View, threads: &Layout, corner: Shape) -> Vec<usize> {
+        let memory = SharedLayout::of(&self.kernel.buffers[view.buffer]);
+        let at = |thread| view.origin.plus(view.orient(threads.apply(thread, corner)));
+        (0..self.threads()).map(|thread| memory.offset(at(thread))).collect()
+    }
+
+    /// Gives the running thread's address for each access by `threads`, from its corner and its bytes.
+    pub(super) fn addresser(
+        &self,
+        view: View,
+        threads: &Layout,
+    ) -> impl FnMut(Shape, usize) -> V<'c> {
+        let memory = SharedLayout::of(&self.kernel.buffers[view.buffer]);
+        // Accesses whose offsets differ by one constant in every thread share an address register.
         let mut bases: HashMap<Vec<usize>, (V<'c>, usize)> = HashMap::new();
         let (e, mut origin) = (self.e, None::<(V<'c>, Vec<usize>)>);
-        let transfer = |(corner, registers): (Shape, Vec<usize>)| {
-            let offsets = offsets(&threads, corner);
-            self.count_conflicts(view.buffer, &offsets, registers.len() * memory.element_bytes);
+        move |corner, bytes| {
+            let offsets = self.thread_offsets(view, threads, corner);
+            self.count_conflicts(view.buffer, &offsets, bytes);
             let pattern = offsets.iter().map(|offset| offset.wrapping_sub(offsets[0])).collect();
             let compute = || {
                 let flipped = origin.as_ref().and_then(|(offset, known)| {
@@ -139,7 +158,7 @@ impl<'c> Lowering<'_, 'c> {
                     Some((e.with(Arithmetic::Xor, e.pin(&[*offset])[0], flips), known[0] ^ flips))
                 });
                 let (offset, first) = flipped.unwrap_or_else(|| {
-                    let own = self.coordinates(&threads, corner.len());
+                    let own = self.coordinates(threads, corner.len());
                     let offset = self.shared_offset(view, &memory, own, corner);
                     origin = Some((offset, offsets.clone()));
                     (offset, offsets[0])
@@ -147,9 +166,8 @@ impl<'c> Lowering<'_, 'c> {
                 (e.offset(self.shared, Dtype::U8, offset), first)
             };
             let (base, first) = *bases.entry(pattern).or_insert_with(compute);
-            Transfer { address: e.offset_bytes(base, offsets[0].wrapping_sub(first)), registers }
-        };
-        parts.into_iter().map(transfer).collect()
+            e.offset_bytes(base, offsets[0].wrapping_sub(first))
+        }
     }
 
     pub(super) fn shared_address(
@@ -186,8 +204,15 @@ impl<'c> Lowering<'_, 'c> {
     }
 }
 
-fn matrix_instruction(verb: &str, view: View) -> String {
-    let trans = if view.transposed { ".trans" } else { "" };
+/// Each lane gives the address of one row of one of a fragment's four 8 x 8 matrices. `warps` is the
+/// digit that sets the warps apart.
+pub(super) fn matrix_rows(view: View, Cell([height, width]): Cell, warps: Digit) -> Layout {
+    let rows = Digit::new(8, view.transposed.into(), 1);
+    Layout::from_iter([rows, Digit::new(2, 0, 8 * height), Digit::new(2, 1, 8 * width), warps])
+}
+
+fn matrix_instruction(verb: &str, transposes: bool) -> String {
+    let trans = if transposes { ".trans" } else { "" };
     format!("nvvm.{verb}matrix.sync.aligned.m8n8.x4{trans}.b16.p3")
 }
 

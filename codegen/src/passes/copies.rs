@@ -34,7 +34,7 @@ pub(super) fn distribution(
 ) -> Option<Distribution> {
     let per = |bytes: usize, tile: Value| bytes.div_ceil(kernel.types[tile].dtype().bytes());
     let (tile, needed, best) = match *copy {
-        CopyOp::ThreadLoad { from, run, .. } => (from.offsets, run, run),
+        CopyOp::ThreadLoad { from, .. } => (from.offsets, from.run, from.run),
         CopyOp::RemoteStore { tile, .. } => (tile, 1, per(16, tile)),
         CopyOp::AsyncRemoteStore { tile, .. } => (tile, per(4, tile), per(16, tile)),
         _ => return None,

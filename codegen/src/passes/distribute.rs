@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, HashMap};
 use tlx_ir::{Block, Inst, Kernel, Op, Shape, Task, Value};
 
 use super::Program;
-use crate::layout::Distribution;
+use crate::layout::{Distribution, widest_access};
 use crate::target::Target;
 
 /// The tiles that depend on scalars alone, with the instruction that makes each.
@@ -35,13 +35,15 @@ pub(super) fn recipes(kernel: &Kernel, body: &Block) -> Recipes {
     recipes
 }
 
-/// The distribution of a tile that nothing constrains. Plain global accesses move one element at a
-/// time, so they coalesce best without runs; shared ones move 16 bytes.
+/// The distribution of a tile that nothing constrains. Threads take runs of as many elements as one
+/// access moves, so that it coalesces: 16 bytes, or in global memory what is known to lie together.
 pub(super) fn unconstrained(kernel: &Kernel, op: &Op, tile: Value, warps: usize) -> Distribution {
     let ty = kernel.types[tile];
-    let global =
-        matches!(op, Op::Load { .. } | Op::Store { .. } | Op::Atomic { .. } | Op::Prefetch(..));
-    let run = if global { 1 } else { 16 / ty.dtype().bytes() };
+    let run = match *op {
+        Op::Load { access, .. } | Op::Store { access, .. } => widest_access(kernel, access),
+        Op::Atomic { .. } | Op::Prefetch(..) => 1,
+        _ => 16 / ty.dtype().bytes(),
+    };
     Distribution::blocked(ty.shape().expect("a tile has a shape"), warps, run)
 }
 
@@ -54,6 +56,7 @@ pub(super) fn imposed(
 ) -> Option<Distribution> {
     match op {
         Op::RequireLayout(_, digits) => Some(Distribution::new(digits.iter().copied())),
+        Op::WarpDot { .. } => Some(Distribution::fragments(warps)),
         _ => target.distribution(kernel, warps, op),
     }
 }
@@ -166,14 +169,19 @@ impl Graph<'_> {
 
         let mut rest = Vec::new();
         for inst in insts {
-            for tile in self.tiles(&inst.results) {
+            let (is_wide, moved) = match &inst.op {
+                Op::Load { access, .. } => (access.run > 1, None),
+                Op::Store { access, value } if access.run > 1 => (true, Some(value)),
+                _ => (false, None),
+            };
+            for tile in self.tiles(inst.results.iter().chain(moved)) {
                 let largest = match inst.op {
                     Op::Reduce { tile, .. } | Op::Deinterleave(tile) => tile,
                     Op::Fold { ref tiles, .. } => tiles[0],
                     _ => tile,
                 };
                 let free = self.free_of_exchange(&inst.op, tile, task.warps);
-                let rank = Reverse((self.shape(largest).elements(), free.is_some()));
+                let rank = Reverse((self.shape(largest).elements(), free.is_some(), is_wide));
                 let plain = || unconstrained(self.kernel, &inst.op, largest, task.warps);
                 rest.push((rank, tile, free.unwrap_or_else(plain)));
             }

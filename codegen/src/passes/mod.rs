@@ -11,6 +11,7 @@ mod fold_carried;
 mod inspect;
 mod reconcile;
 mod synchronise;
+mod warp_dots;
 
 use std::collections::HashMap;
 use std::mem;
@@ -35,6 +36,7 @@ pub(crate) fn run(kernel: &Kernel, target: &dyn Target) -> Result<Program, Error
             let checked = target.check(kernel, task.warps, &inst.op);
             let checked = checked.and_then(|()| inspect::check_stated(&inst.op, task.warps));
             let checked = checked.and_then(|()| copies::check(kernel, target, &inst.op));
+            let checked = checked.and_then(|()| warp_dots::check(kernel, task.warps, &inst.op));
             checked.map_err(|error| error.at(&kernel.sites[inst.site]))?;
         }
     }

@@ -102,6 +102,7 @@ fn follow(
 fn is_by_threads(op: &Op) -> bool {
     use Op::*;
     matches!(op, LocalLoad(_) | LocalStore(..) | LocalGather { .. } | LocalScatter { .. })
+        || matches!(op, WarpDot { .. })
         || matches!(op, Copy(CopyOp::ThreadLoad { .. }))
 }
 

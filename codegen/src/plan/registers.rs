@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use tlx_ir::{Error, Inst, Op, Task, ensure};
 
 use super::{Boxes, WarpPlan, over_budget};
+use crate::layout::FRAGMENT;
 use crate::program::Program;
 use crate::target::{Footprint, Target};
 
@@ -53,6 +54,7 @@ fn weight(program: &Program, inst: &Inst) -> usize {
         Op::DescriptorLoad { view, .. } | Op::DescriptorStore { view, .. } => {
             10 * Boxes::of(kernel, view).map_or(1, |boxes| boxes.corners.len())
         }
+        Op::WarpDot { b, .. } => held * b.shape()[0] / FRAGMENT / 2,
         Op::Dot { b, .. } | Op::TensorDot { b, .. } => b.shape()[0],
         _ => 0,
     }

@@ -46,8 +46,8 @@ pub enum CopyOp {
     BulkLoad { from: Value, to: View, bytes: Value, barrier: Barrier },
     /// Starts a copy of plain bytes, which counts as a TMA store.
     BulkStore { from: View, to: Value, bytes: Value },
-    /// Each thread starts copies of `run` elements, which lie together. Masked-out ones are zero.
-    ThreadLoad { from: Access, to: View, run: usize },
+    /// Each thread starts copies of a run of elements each. Masked-out ones are zero.
+    ThreadLoad { from: Access, to: View },
     /// Closes a group of [`CopyOp::ThreadLoad`]s.
     CommitLoads,
     /// Waits until at most this many groups are unfinished.
@@ -85,7 +85,7 @@ impl CopyOp {
                     ([from].into_iter().chain(to).chain([bytes]).collect(), Some(barrier))
                 }
                 BulkStore { from, to, bytes } => (from.into_iter().chain([to, bytes]).collect(), None),
-                ThreadLoad { from: Access { pointer, offsets, mask }, to, .. } => {
+                ThreadLoad { from: Access { pointer, offsets, mask, .. }, to } => {
                     ([pointer, offsets].into_iter().chain(to).chain(mask).collect(), None)
                 }
                 CommitLoads | WaitLoads(_) => (vec![], None),

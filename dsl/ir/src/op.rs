@@ -175,6 +175,12 @@ pub enum Op {
     DescriptorStoreWait(usize),
     Copy(CopyOp),
 
+    /// `a * b + acc`, for which each warp multiplies its own rows, and waits.
+    WarpDot {
+        a: Value,
+        b: View,
+        acc: Value,
+    },
     /// An `f32` tile as an in-flight one, so that a loop of dots can start from it.
     Accumulator(Value),
     /// Starts `a * b + acc` into registers. `acc` is a tile or is in flight; it counts as zero
@@ -325,6 +331,8 @@ pub struct Access {
     pub pointer: Value,
     pub offsets: Value,
     pub mask: Option<Value>,
+    /// So many elements along the last axis lie together, aligned to their joint size, and are masked alike.
+    pub run: usize,
 }
 
 /// The left operand of an [`Op::Dot`].
@@ -369,10 +377,10 @@ impl Op {
                 | Op::AnyInWarp(a) | Op::Accumulator(a) | Op::If { condition: a, .. } => vec![a],
                 Op::Binary(_, a, b) | Op::Compare(_, a, b) | Op::Offset(a, b) => vec![a, b],
                 Op::MulAdd(a, b, c) | Op::Select(a, b, c) => vec![a, b, c],
-                Op::Load { access: Access { pointer, offsets, mask }, other } => {
+                Op::Load { access: Access { pointer, offsets, mask, .. }, other } => {
                     [pointer, offsets].into_iter().chain(mask).chain(other).collect()
                 }
-                Op::Store { access: Access { pointer, offsets, mask }, value } => {
+                Op::Store { access: Access { pointer, offsets, mask, .. }, value } => {
                     [pointer, offsets, value].into_iter().chain(mask).collect()
                 }
                 Op::Clock | Op::ThreadId(_) => vec![],
@@ -383,10 +391,10 @@ impl Op {
                 | Op::Interleave(a, b) | Op::AssertSameLayout(a, b) => vec![a, b],
                 Op::InlinePtx(_, tiles) | Op::Map { tiles, .. } | Op::Concat { tiles, .. }
                 | Op::Fold { tiles, .. } => Vec::from_iter(tiles),
-                Op::Atomic { access: Access { pointer, offsets, mask }, value, expected, .. } => {
+                Op::Atomic { access: Access { pointer, offsets, mask, .. }, value, expected, .. } => {
                     [pointer, offsets, value].into_iter().chain(expected).chain(mask).collect()
                 }
-                Op::Prefetch(Access { pointer, offsets, mask }, _) => {
+                Op::Prefetch(Access { pointer, offsets, mask, .. }, _) => {
                     [pointer, offsets].into_iter().chain(mask).collect()
                 }
                 Op::LocalLoad(view) => Vec::from_iter(view),
@@ -404,6 +412,7 @@ impl Op {
                 Op::DescriptorStore { descriptor, coordinates, view, .. } => {
                     [descriptor].into_iter().chain(view).chain(coordinates).collect()
                 }
+                Op::WarpDot { a, b, acc } => [a].into_iter().chain(b).chain([acc]).collect(),
                 Op::Dot { a, b, acc, use_acc } => {
                     let a = match a {
                         DotOperand::Registers(tile) => vec![tile],
@@ -471,6 +480,7 @@ impl Op {
             | Op::LocalScatter { view, .. }
             | Op::DescriptorLoad { view, .. }
             | Op::DescriptorStore { view, .. }
+            | Op::WarpDot { b: view, .. }
             | Op::Dot { a: DotOperand::Registers(_), b: view, .. } => vec![view],
             Op::Dot { a: DotOperand::Shared(a), b, .. } => vec![a, b],
             Op::TensorDot { a, b, acc, scales, .. } => {

@@ -113,6 +113,9 @@ impl Kernel {
                     list(&op.operands()[view.operands().len()..])
                 )
             }
+            Op::Load { access, .. } | Op::Store { access, .. } if access.run > 1 => {
+                format!("{} in runs of {}", list(op.operands()), access.run)
+            }
             Op::LocalLoad(view) => self.view(view),
             Op::LocalStore(view, tile) => format!("{}, {tile}", self.view(view)),
             Op::DescriptorLoad { descriptor, ref coordinates, view, .. }
@@ -125,6 +128,7 @@ impl Kernel {
                 }
                 list(parts)
             }
+            Op::WarpDot { a, b, acc } => format!("{a}, {}, {acc}", self.view(b)),
             Op::Dot { a, b, acc, use_acc } => {
                 let a = match a {
                     DotOperand::Registers(tile) => tile.to_string(),

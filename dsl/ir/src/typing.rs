@@ -71,7 +71,7 @@ impl Kernel {
             }
             Op::ReplicaId | Op::ClusterRank => I32,
             Op::Offset(pointer, offset) => {
-                let access = Access { pointer, offsets: offset, mask: None };
+                let access = Access { pointer, offsets: offset, mask: None, run: 1 };
                 let scalar = self.accessed(access)?.shape().is_none();
                 ensure!(scalar, "a pointer moves by a scalar, not by a tile");
                 self.types[pointer]
@@ -81,7 +81,7 @@ impl Kernel {
                 Type::Scalar(Dtype::U64)
             }
             Op::Load { access, other } => {
-                let loaded = self.accessed(access)?;
+                let loaded = self.accessed_in_runs(access)?;
                 ensure!(other.is_some() == access.mask.is_some(), "a mask comes with a default");
                 other.map_or(Ok(()), |other| self.expect(other, loaded, "the default value"))?;
                 loaded
@@ -97,6 +97,7 @@ impl Kernel {
                 ensure!(dtype == Dtype::F32, "an accumulator holds f32, not {dtype}");
                 Type::InFlight(shape)
             }
+            Op::WarpDot { a, b, acc } => self.warp_product(a, b, acc)?,
             Op::Dot { a, b, acc, use_acc } => {
                 let a = match a {
                     DotOperand::Registers(tile) => self.tile(tile).map(|_| self.types[tile])?,
@@ -205,7 +206,9 @@ impl Kernel {
 
     fn check_effect(&self, op: &Op) -> Result<(), Error> {
         match *op {
-            Op::Store { access, value } => self.expect(value, self.accessed(access)?, "the value"),
+            Op::Store { access, value } => {
+                self.expect(value, self.accessed_in_runs(access)?, "the value")
+            }
             Op::LocalStore(view, tile) => self.expect(tile, self.viewed(view), "the stored tile"),
             Op::DescriptorLoad { descriptor, ref coordinates, view, .. }
             | Op::DescriptorStore { descriptor, ref coordinates, view, .. } => {
@@ -279,7 +282,7 @@ impl Kernel {
         Ok(types)
     }
 
-    fn accessed(&self, Access { pointer, offsets, mask }: Access) -> Result<Type, Error> {
+    fn accessed(&self, Access { pointer, offsets, mask, .. }: Access) -> Result<Type, Error> {
         let (base, index) = (self.types[pointer], self.types[offsets]);
         ensure!(matches!(base, Type::Pointer(_)), "expected a pointer, not {base}");
         ensure!(
@@ -289,6 +292,17 @@ impl Kernel {
         let masks = Type::of(Dtype::Bool, index.shape());
         mask.map_or(Ok(()), |mask| self.expect(mask, masks, "the mask"))?;
         Ok(Type::of(base.dtype(), index.shape()))
+    }
+
+    fn accessed_in_runs(&self, access @ Access { run, .. }: Access) -> Result<Type, Error> {
+        let accessed = self.accessed(access)?;
+        let row = accessed.shape().map_or(1, |shape| shape[shape.len() - 1]);
+        ensure!(
+            run.is_power_of_two() && row.is_multiple_of(run),
+            "rows of {row} addresses cannot lie in runs of {run}";
+            "pass `contiguous` a power of two that divides the last axis"
+        );
+        Ok(accessed)
     }
 
     fn viewed(&self, view: View) -> Type {

@@ -128,6 +128,26 @@ fn shapes_of_dots() {
 }
 
 #[tlx::kernel]
+fn warp_dot([m, n, k]: &[usize; 3], column: &usize) {
+    num_warps(2);
+    let b = local_alloc::<f16>([64, 64], 1)[0].slice([0, *column], [*k, *n]);
+    let _ = dot(zeros([*m, *k]), b, zeros([*m, *n]));
+}
+
+#[test]
+fn shapes_of_warp_dots() {
+    assert_refused(
+        "shapes_of_warp_dots",
+        [
+            (Sm90a, warp_dot(&[48, 16, 16], &0)),
+            (Sm100a, warp_dot(&[32, 24, 16], &0)),
+            (Sm90a, warp_dot(&[32, 16, 8], &0)),
+            (Sm100a, warp_dot(&[32, 16, 16], &4)),
+        ],
+    );
+}
+
+#[tlx::kernel]
 fn tensor_load<T: Element>(warps: &usize, origin: &[usize; 2], shape: &[usize; 2]) {
     num_warps(*warps);
     let tiles = tmem_alloc::<T>([128, 32], 1);

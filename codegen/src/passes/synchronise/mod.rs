@@ -160,7 +160,9 @@ impl Hazards<'_> {
         match inst.op {
             Op::LocalLoad(view) => by_threads(view, inst.results[0], false),
             Op::LocalStore(view, tile) => by_threads(view, tile, true),
-            Op::LocalGather { view, .. } => (by_unit(&[view], false), by_unit(&[view], false)),
+            Op::LocalGather { view, .. } | Op::WarpDot { b: view, .. } => {
+                (by_unit(&[view], false), by_unit(&[view], false))
+            }
             Op::LocalScatter { view, .. } => (by_unit(&[view], true), by_unit(&[view], true)),
             Op::DotWait { .. } => (vec![], by_unit(&self.dotted, false)),
             Op::DescriptorStoreWait(_) => (vec![], by_unit(&self.stored, false)),

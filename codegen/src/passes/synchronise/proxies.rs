@@ -29,7 +29,7 @@ pub(super) fn add_fences(kernel: &mut Kernel) {
     }
     kernel.body.for_each_block_mut(&mut |block| {
         let fence = |site| effect(Op::Fence(Fence::AsyncShared), site);
-        let mut owed = None;
+        let (mut owed, mut follows_dot) = (None, false);
         for inst in mem::take(&mut block.insts) {
             if through_proxy(&inst.op).0.iter().any(|view| received.contains(&storage(view))) {
                 owed.get_or_insert(inst.site);
@@ -40,6 +40,7 @@ pub(super) fn add_fences(kernel: &mut Kernel) {
                 }
                 Op::LocalLoad(view)
                 | Op::LocalGather { view, .. }
+                | Op::WarpDot { b: view, .. }
                 | Op::Copy(CopyOp::QueryCancel(view)) => written.contains(&storage(view)),
                 Op::Copy(CopyOp::WaitLoads(_)) => !touched.is_disjoint(&thread_loaded),
                 Op::Fence(Fence::AsyncShared) => {
@@ -49,19 +50,26 @@ pub(super) fn add_fences(kernel: &mut Kernel) {
                 // A wait hands nothing on, so one fence can serve the accesses on both sides.
                 Op::DotWait { .. } | Op::BarrierWait(..) => false,
                 op if op.is_pure() => false,
+                // A fence would hold up the arithmetic between two dots, and the second needs one anyway.
+                op @ Op::If { .. } if follows_dot && only_computes(op) => false,
                 _ => {
                     block.insts.extend(owed.take().map(fence));
                     false
                 }
             };
             if owes {
-                owed = Some(inst.site);
+                (owed, follows_dot) = (Some(inst.site), matches!(inst.op, Op::WarpDot { .. }));
             }
             block.insts.push(inst);
         }
         block.insts.extend(owed.map(fence));
     });
     kernel.body.for_each_block_mut(&mut drop_covered_fences);
+}
+
+fn only_computes(branch: &Op) -> bool {
+    let mut inner = branch.blocks().into_iter().flat_map(Block::walk);
+    inner.all(|Inst { op, .. }| op.is_pure() || matches!(op, Op::If { .. } | Op::AnyInWarp(_)))
 }
 
 /// A branch needs no fence at its end if only accesses lie between that and the next fence.
@@ -91,7 +99,7 @@ fn through_proxy(op: &Op) -> (Vec<View>, Option<View>) {
             copy @ (BulkLoad { .. } | BulkStore { .. } | RemoteCopy { .. } | TryCancel { .. }),
         ) => (op.views(), copy.destination()),
         Op::LocalLoad(_) | Op::LocalStore(..) | Op::Copy(_) => (vec![], None),
-        Op::LocalGather { .. } | Op::LocalScatter { .. } => (vec![], None),
+        Op::LocalGather { .. } | Op::LocalScatter { .. } | Op::WarpDot { .. } => (vec![], None),
         _ => (op.views(), None),
     }
 }

@@ -19,15 +19,22 @@ impl Kernel {
             "a dot cannot multiply {a} by {b} and add to {acc}";
             "it takes two operands of f16, of bf16, of f32 or of FP8, and adds to f32"
         );
-        let [left, right, sum] = [a, b, acc].map(|ty| ty.shape().unwrap_or_default());
-        let (ctas, n) = if self.paired { (2, "n / 2") } else { (1, "n") };
-        ensure!(
-            matches!((&*left, &*right), (&[m, k], &[k2, n]) if k == k2 && *sum == [m, n * ctas]),
-            "a dot takes shapes [m, k] and [k, {n}] and adds to [m, n], not {left}, {right} and {sum}";
-            "`local_trans` transposes an operand at no cost"
-        );
+        let sum = product_shape([a, b, acc], self.paired)?;
         use_acc.map_or(Ok(()), |flag| self.expect(flag, super::BOOL, "`use_acc`"))?;
         Ok(sum)
+    }
+
+    /// The type of `a * b + acc`, where each warp multiplies by itself.
+    pub(super) fn warp_product(&self, a: Value, b: View, acc: Value) -> Result<Type, Error> {
+        let ((dtype, _), (sums, _)) = (self.tile(a)?, self.tile(acc)?);
+        let (a, b, acc) =
+            (self.types[a], self.viewed_in(Space::Shared, b, "`b`")?, self.types[acc]);
+        ensure!(
+            dtype.is_half() && dtype == b.dtype() && sums == Dtype::F32,
+            "`dot` cannot multiply {a} by {b} and add to {acc}";
+            "it takes two operands of f16 or of bf16, and adds to f32"
+        );
+        product_shape([a, b, acc], false).map(|_| acc)
     }
 
     /// Checks the scales of a dot whose right operand is `b` and whose sums have `shape`.
@@ -68,4 +75,15 @@ impl Kernel {
         }
         Ok(())
     }
+}
+
+fn product_shape(operands: [Type; 3], paired: bool) -> Result<Shape, Error> {
+    let [left, right, sum] = operands.map(|ty| ty.shape().unwrap_or_default());
+    let (ctas, n) = if paired { (2, "n / 2") } else { (1, "n") };
+    ensure!(
+        matches!((&*left, &*right), (&[m, k], &[k2, n]) if k == k2 && *sum == [m, n * ctas]),
+        "a dot takes shapes [m, k] and [k, {n}] and adds to [m, n], not {left}, {right} and {sum}";
+        "`local_trans` transposes an operand at no cost"
+    );
+    Ok(sum)
 }

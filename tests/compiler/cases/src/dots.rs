@@ -7,7 +7,7 @@ use super::{Array, Case, Group, Number};
 
 /// Where an operand lies.
 #[derive(Clone, Copy)]
-enum Place {
+pub enum Place {
     /// In a shared buffer that has `before` and `after` more rows and columns. Its reduced axis is
     /// the contiguous one, unless it is `flipped`.
     Shared { flipped: bool, before: [usize; 2], after: [usize; 2] },
@@ -15,15 +15,15 @@ enum Place {
     Near,
 }
 
-const PLAIN: Place = Place::Shared { flipped: false, before: [0; 2], after: [0; 2] };
-const FLIPPED: Place = Place::Shared { flipped: true, before: [0; 2], after: [0; 2] };
+pub const PLAIN: Place = Place::Shared { flipped: false, before: [0; 2], after: [0; 2] };
+pub const FLIPPED: Place = Place::Shared { flipped: true, before: [0; 2], after: [0; 2] };
 
-const fn sliced(flipped: bool, before: [usize; 2], after: [usize; 2]) -> Place {
+pub const fn sliced(flipped: bool, before: [usize; 2], after: [usize; 2]) -> Place {
     Place::Shared { flipped, before, after }
 }
 
 /// A name, the warps, `[m, n, k]`, and the places of `a` and `b`.
-type Dot = (&'static str, usize, [usize; 3], Place, Place);
+pub type Dot = (&'static str, usize, [usize; 3], Place, Place);
 
 /// The number in a name is the swizzle's width in bytes.
 const ON_BOTH: &[Dot] = &[
@@ -81,7 +81,7 @@ pub fn add(group: &mut Group) {
 }
 
 /// A random operand of shape `[m or n, k]` in shared memory.
-fn operand<T: Number>(case: &Case, shape: [usize; 2], place: Place) -> (Smem<T>, Array<T>) {
+pub fn operand<T: Number>(case: &Case, shape: [usize; 2], place: Place) -> (Smem<T>, Array<T>) {
     let Place::Shared { flipped, before, after } = place else { panic!("it is not shared") };
     let stored = if flipped { [shape[1], shape[0]] } else { shape };
     let whole =
@@ -90,7 +90,7 @@ fn operand<T: Number>(case: &Case, shape: [usize; 2], place: Place) -> (Smem<T>,
     if flipped { (local_trans(view), part.transposed()) } else { (view, part) }
 }
 
-fn right<T: Number>(case: &Case, [k, n]: [usize; 2], place: Place) -> (Smem<T>, Array<T>) {
+pub fn right<T: Number>(case: &Case, [k, n]: [usize; 2], place: Place) -> (Smem<T>, Array<T>) {
     let (view, matrix) = operand::<T>(case, [n, k], place);
     (local_trans(view), matrix.transposed())
 }

@@ -14,6 +14,19 @@ pub fn add(group: &mut Group) {
         masks::<f32>(case, &[2, 3, 80]);
         masks::<u64>(case, &[96, 1]);
     });
+    group.add("runs", |case| {
+        runs::<bool>(case, &[4096], 16);
+        runs::<u8>(case, &[7, 96], 32);
+        runs::<f16>(case, &[24, 16], 2);
+        runs::<f32>(case, &[2, 3, 80], 4);
+        runs::<u64>(case, &[96, 4], 4);
+    });
+    group.add("widest_runs", |case| {
+        runs::<bf16>(case, &[32, 64], 8);
+        ["ld.global.v4.b32", "st.global.v4.b32"].into_iter().for_each(|it| case.shows(it));
+        case.lacks("through shared memory");
+    });
+    group.add("runs_in_other_layouts", runs_in_other_layouts);
     group.add("offset_types", offset_types);
     group.add("scalars", scalars);
     group.add("grid", grid);
@@ -36,6 +49,31 @@ fn masks<T: Number>(case: &Case, shape: &[usize]) {
         |at: Shape| if holds(at[0]) { others.elements[at[0]] } else { memory.elements[at[0]] };
     let to: Ptr<T> = case.changing(&memory, Array::from_fn(&[length], stored));
     (to + index).store_masked(other, mask);
+}
+
+/// The tensors end within the tile, at the end of a run.
+fn runs<T: Number>(case: &Case, shape: &[usize], run: usize) {
+    let ((tile, values), index) = (case.tile::<T>(shape), offsets(shape));
+    let length = (values.elements.len() / 3).next_multiple_of(run);
+    let (inside, memory) = (index.lt(case.scalar(length as i32)), case.any::<T>(&[length]));
+    let padded = values.map(|_| T::of_bits(0)).reshaped(&[values.elements.len()]);
+    let loaded = (case.pointer(&memory) + index).masked(inside).contiguous(run).load();
+    case.expect(loaded, padded.patched(&[0], &memory).reshaped(shape));
+
+    let stored = Array::from_fn(&[length], |at| values.elements[at[0]]);
+    (case.output::<Ptr<T>, T>(stored) + index).masked(inside).contiguous(run).store(tile);
+}
+
+/// An access moves only what one thread holds of a run: a pair, and then one element.
+fn runs_in_other_layouts(case: &Case) {
+    let (memory, index) = (case.any::<f32>(&[64, 24]), offsets(&[64, 24]));
+    for stride in [2, 1] {
+        let layout = Layout::new().along(1, 4, stride).along(0, 32, 1);
+        let tile = require_layout((case.pointer(&memory) + index).contiguous(4).load(), &layout);
+        (case.output::<Ptr<f32>, f32>(memory.clone()) + index).contiguous(4).store(tile);
+    }
+    case.lacks("global.v4");
+    case.lacks("through shared memory");
 }
 
 /// Signed offsets go backwards, and unsigned ones with the top bit set go forwards.

@@ -19,6 +19,7 @@ mod tasks;
 mod threads;
 mod tiles;
 mod tma;
+mod warp_dots;
 
 use array::Array;
 pub use case::{Argument, Case, Contents};
@@ -43,7 +44,8 @@ macro_rules! for_groups {
             tasks,
             threads,
             tiles,
-            tma
+            tma,
+            warp_dots
         );
     };
 }

@@ -104,6 +104,14 @@ impl Device {
         }
     }
 
+    /// The most bytes that its memory moves in a second, if the driver says. A simulator has no such bound.
+    pub fn memory_bandwidth(&self) -> Option<u64> {
+        match &self.0 {
+            Backend::Cuda(stream) => stream.gpu.memory_bandwidth,
+            Backend::Simulator(_) => None,
+        }
+    }
+
     /// Whether this is a simulated card.
     pub fn is_simulator(&self) -> bool {
         matches!(self.0, Backend::Simulator(_))

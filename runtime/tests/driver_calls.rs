@@ -76,6 +76,7 @@ fn a_gpu_describes_itself_or_says_why_it_is_of_no_use() {
         (device.arch(), device.sm_count(), device.is_simulator()),
         (Arch::Sm90a, 132, false)
     );
+    assert_eq!(device.memory_bandwidth(), Some(3_352_320_000_000));
     assert_eq!(device.to_string(), "GPU 0 (H100)");
     assert_eq!(
         message(gpu(2)),

@@ -26,6 +26,7 @@ pub(crate) struct Gpu {
     pub name: String,
     pub arch: Arch,
     pub sm_count: u32,
+    pub memory_bandwidth: Option<u64>,
     pub watchdogs: Watchdogs,
     pub alarms: Alarms,
     pub(super) driver_version: i32,
@@ -72,8 +73,15 @@ impl Gpu {
         else {
             return Err(Error::UnsupportedGpu { name, major, minor });
         };
+        let [kilohertz, bits] = [
+            Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
+            Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
+        ]
+        .map(|attribute| query(attribute).map_or(0, u64::from));
         Ok(Self {
             ordinal,
+            // The bus moves its bits twice in a cycle.
+            memory_bandwidth: Some(2 * 1000 * kilohertz * bits / 8).filter(|&bytes| bytes > 0),
             name,
             arch,
             sm_count: query(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,

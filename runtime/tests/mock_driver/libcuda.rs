@@ -77,6 +77,8 @@ export! { None::<u32>;
     fn cuDeviceGetAttribute(value: *mut i32, attribute: u32, device: i32) {
         *value = match attribute {
             16 => 132,                            // multiprocessors
+            36 => 2_619_000,                      // memory clock in kHz
+            37 => 5120,                           // bits of the memory bus
             75 => if device == 2 { 8 } else { 9 } // major
             76 => 0,                              // minor
             115 => 1,                             // memory pools

@@ -9,7 +9,8 @@ use crate::HEAD_DIM;
 /// One CTA meets full tiles, short ones and an empty sequence, and goes thrice round its rings.
 const OFFSETS: [i32; 6] = [0, 130, 130, 139, 300, 560];
 
-/// Runs `kernel` on the simulator, and gives the output or, if it takes `dout`, the gradients.
+/// Runs `kernel` on the simulator, and gives the output or, if it takes `dout`, the gradients. The
+/// seeds 1 to 4 give the four ways to rotate.
 pub fn run_block(arch: Arch, kernel: &Kernel, rotates: bool, seed: u64) -> Result<Vec<Vec<bf16>>> {
     let mut options = SimulatorOptions::default();
     (options.seed, options.resident_ctas) = (seed, 1);
@@ -29,7 +30,7 @@ pub fn run_block(arch: Arch, kernel: &Kernel, rotates: bool, seed: u64) -> Resul
     let mut attention = unsafe { attention.with_kernel(kernel) };
     if rotates {
         let rotary = Rotary::new(table.view(&[tokens, HEAD_DIM])?);
-        attention = attention.rotary(rotary.interleaved(seed.is_multiple_of(2)));
+        attention = attention.rotary(rotary.interleaved(seed.is_multiple_of(2)).rotate_v(seed < 3));
     }
     if kernel.bundle(arch)?.params.iter().all(|param| param.name != "dout") {
         let out = poisoned()?;

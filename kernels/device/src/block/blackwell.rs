@@ -16,7 +16,7 @@
 
 use tlx::*;
 
-use super::rotary::{Read, Rotary, round};
+use super::rotary::{PAIRS, Read, Rotary, round};
 use super::stages::Stages;
 use super::walk::Walk;
 use super::{Config, Gradients, Inputs, Problem};
@@ -211,7 +211,7 @@ struct Ready<T: Half, const N: usize> {
 impl<T: Half, const N: usize> Front<T, N> {
     fn new(config: Config, problem: Problem, sources: [Desc<T>; N], rotary: Rotary<T>) -> Self {
         let (stages, rotated) =
-            (Stages::new(config, sources, rotary), Ring::signals(config.stages, 1));
+            (Stages::new(config, 1, sources, rotary), Ring::signals(config.stages, 1));
         Self { config, problem, stages, rotated }
     }
 
@@ -220,14 +220,15 @@ impl<T: Half, const N: usize> Front<T, N> {
         issuer("load").run(|| {
             let (mut inputs, mut tables) = (inputs.producer(), tables.producer());
             for stop in self.tiles() {
-                self.stages.load(stop, inputs.acquire(), tables.claim());
+                self.stages.load(stop, inputs.acquire());
+                self.stages.load_table(stop, tables.claim());
             }
         });
         async_task("rotate").run(|| {
             let (mut inputs, mut tables, mut rotated) =
                 (inputs.consumer(), tables.consumer(), self.rotated.producer());
             for _ in self.tiles() {
-                self.stages.rotate(*inputs.wait(), &mut tables);
+                self.stages.rotate(*inputs.wait(), &mut tables, PAIRS / 2);
                 rotated.claim().publish();
             }
         });

@@ -2,14 +2,14 @@
 //!
 //! A CTA has one task for each stage, with a warp for each 16 rows. Each loads a tile, computes,
 //! lays the results over the inputs and stores them. While a task computes, the others and the other
-//! SMs keep memory busy.
+//! SMs keep memory busy. Tiles of 128 rows leave room for few tasks, so each also looks ahead.
 
 use tlx::*;
 
-use super::rotary::Rotary;
+use super::rotary::{PAIRS, Rotary};
 use super::stages::Stages;
 use super::walk::{Stop, Walk};
-use super::{Config, Gradients, Inputs, Problem};
+use super::{Config, Gradients, Inputs, Lookahead, Problem};
 
 /// Block attention forward for Hopper.
 #[tlx::kernel]
@@ -20,9 +20,9 @@ pub fn hopper_forward<T: Half>(
     problem: Problem,
     rotary: Rotary<T>,
 ) {
-    let stages = Stages::new(*config, [inputs.q, inputs.k, inputs.v], rotary);
+    let stages = Stages::new(*config, depth(config), [inputs.q, inputs.k, inputs.v], rotary);
     for_each_tile(*config, problem, stages, |_, stop, [q, k, v], _| {
-        let weights = problem.weights(product(q, local_trans(k)), stop);
+        let weights = problem.weights(async_dot_wait(0, product(q, local_trans(k))), stop);
         let output = async_dot(weights.to::<T>(), v, zeros(config.tile()));
         local_store(q, async_dot_wait(0, output).to());
         async_descriptor_store(out, q, stop.destination());
@@ -38,14 +38,16 @@ pub fn hopper_backward<T: Half>(
     problem: Problem,
     rotary: Rotary<T>,
 ) {
-    let stages = Stages::new(*config, [inputs.q, inputs.k, inputs.v, gradients.dout], rotary);
+    let stages =
+        Stages::new(*config, depth(config), [inputs.q, inputs.k, inputs.v, gradients.dout], rotary);
     let all_weights = local_alloc::<T>([config.rows; 2], config.stages);
     let all_dscores = local_alloc::<T>([config.rows; 2], config.stages);
     for_each_tile(*config, problem, stages, |stage, stop, [q, k, v, dout], table| {
         let (shared_weights, dscores) = (all_weights[stage], all_dscores[stage]);
-        let weights = problem.weights(product(q, local_trans(k)), stop);
+        let (scores, dweights) = (product(q, local_trans(k)), product(dout, local_trans(v)));
+        let weights = problem.weights(async_dot_wait(1, scores), stop);
+        let dweights = async_dot_wait(0, dweights);
         local_store(shared_weights, weights.to());
-        let dweights = product(dout, local_trans(v));
         let delta = (weights * dweights).reduce_sum(1);
         local_store(dscores, problem.score_gradient(weights, dweights, delta).to());
         let store = |to, through, gradient: Tile<f32>, was_rotated| {
@@ -57,9 +59,12 @@ pub fn hopper_backward<T: Half>(
             );
             async_descriptor_store(to, through, stop.destination());
         };
-        store(gradients.dv, v, product(local_trans(shared_weights), dout), rotary.rotates_v);
-        store(gradients.dq, dout, product(dscores, k), rotary.rotates);
-        store(gradients.dk, k, product(local_trans(dscores), q), rotary.rotates);
+        // Each result is stored while the next is multiplied.
+        let (dv, dq) = (product(local_trans(shared_weights), dout), product(dscores, k));
+        store(gradients.dv, v, async_dot_wait(1, dv), rotary.rotates_v);
+        let dk = product(local_trans(dscores), q);
+        store(gradients.dq, dout, async_dot_wait(1, dq), rotary.rotates);
+        store(gradients.dk, k, async_dot_wait(0, dk), rotary.rotates);
     });
 }
 
@@ -81,22 +86,45 @@ fn for_each_tile<T: Half, const N: usize>(
             let (mut arrivals, mut table_arrivals) = (inputs.consumer(), tables.consumer());
             let mut walk = Walk::all(problem, config.rows);
             let (mut has_tiles, mut next) = (walk.has_item(), walk.take(config.stages, stage));
+            let (mut loads, is_ahead) = (inputs.producer(), config.lookahead == Lookahead::Buffers);
+            if is_ahead && has_tiles {
+                stages.load(next, loads.claim());
+            }
             while has_tiles {
                 let (stop, table) = (next, tables.producer().claim());
                 if let Some(meeting) = meeting {
                     named_barrier_wait(meeting[0]);
                 }
-                stages.load(stop, inputs.producer().claim(), table);
+                if !is_ahead {
+                    stages.load(stop, loads.claim());
+                }
+                stages.load_table(stop, table);
                 (has_tiles, next) = (walk.has_item(), walk.take(config.stages, stage));
+                if is_ahead {
+                    async_descriptor_store_wait(0);
+                    if has_tiles {
+                        stages.load(next, loads.claim());
+                    }
+                }
                 let views = *arrivals.wait();
-                stages.rotate(views, &mut table_arrivals);
+                if config.lookahead == Lookahead::Cache && has_tiles {
+                    stages.prefetch(next);
+                }
+                stages.rotate(views, &mut table_arrivals, PAIRS);
                 compute(stage, stop, views, *table);
-                async_descriptor_store_wait(0);
+                if !is_ahead {
+                    async_descriptor_store_wait(0);
+                }
             }
         });
     });
 }
 
-fn product<T: Half>(a: Smem<T>, b: Smem<T>) -> Tile<f32> {
-    async_dot_wait(0, async_dot(a, b, zeros([a.shape()[0], b.shape()[1]])))
+/// The slots of inputs that each task has.
+fn depth(config: &Config) -> usize {
+    if config.lookahead == Lookahead::Buffers { 2 } else { 1 }
+}
+
+fn product<T: Half>(a: Smem<T>, b: Smem<T>) -> InFlight {
+    async_dot(a, b, zeros([a.shape()[0], b.shape()[1]]))
 }

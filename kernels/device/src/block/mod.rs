@@ -35,19 +35,38 @@ pub struct Config {
     pub stages: usize,
     /// On Hopper, loads all stages at once. They hold neighbouring heads, so memory sees longer runs.
     pub lockstep: bool,
+    /// On Hopper, where a task brings its next tile while it works.
+    pub lookahead: Lookahead,
+}
+
+/// With few tasks in a CTA, each must keep memory busy while it computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lookahead {
+    /// Nowhere.
+    None,
+    /// Into L2.
+    Cache,
+    /// Into a second set of buffers.
+    Buffers,
 }
 
 impl Config {
     /// The fastest known choices for the forward pass.
     pub fn forward(head_dim: usize, rows: usize) -> Self {
         let stages = if rows > 64 { 128 / head_dim } else { 5 - head_dim / 64 };
-        Self { head_dim, rows, stages, lockstep: false }
+        let lookahead = if rows > 64 { Lookahead::Buffers } else { Lookahead::None };
+        Self { head_dim, rows, stages, lockstep: false, lookahead }
     }
 
     /// The fastest known choices for the backward pass.
     pub fn backward(head_dim: usize, rows: usize) -> Self {
         let stages = if rows > 64 { 1 } else { 256 / head_dim };
-        Self { head_dim, rows, stages, lockstep: true }
+        let lookahead = match (rows, head_dim) {
+            (..=64, _) => Lookahead::None,
+            (_, ..=64) => Lookahead::Buffers,
+            _ => Lookahead::Cache,
+        };
+        Self { head_dim, rows, stages, lockstep: stages > 1, lookahead }
     }
 
     fn tile(self) -> [usize; 2] {
@@ -88,12 +107,14 @@ struct Gradients<T: Half> {
 #[tlx::device]
 impl Problem {
     /// The softmax of a tile's scores, over each query's block.
-    fn weights(self, scores: Tile<f32>, stop: Stop) -> Tile<f32> {
+    fn weights(self, mut scores: Tile<f32>, stop: Stop) -> Tile<f32> {
         let rows = scores.shape()[0];
-        let (query, key) = (arange(rows).expand_dims(1), arange(rows).expand_dims(0));
-        let start = query & -self.block;
-        let end = select(self.causal, query + 1, start + self.block).min(stop.keys());
-        let scores = select((key >= start) & (key < end), scores, f32::NEG_INFINITY);
+        if self.causal | (self.block < rows) | (stop.keys() < rows) {
+            let (query, key) = (arange(rows).expand_dims(1), arange(rows).expand_dims(0));
+            let start = query & -self.block;
+            let end = select(self.causal, query + 1, start + self.block).min(stop.keys());
+            scores = select((key >= start) & (key < end), scores, f32::NEG_INFINITY);
+        }
         // Past a sequence's end, a block may have no key at all.
         let (scale, max) = (self.scale * LOG2_E, scores.reduce_max(1));
         let weights = scores.mul_add(scale, (max * -scale).min(f32::MAX)).exp2();

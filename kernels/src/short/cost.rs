@@ -1,0 +1,207 @@
+//! How long teams take over a problem, and how long the general kernels do, in microseconds.
+//!
+//! Each takes the longest of three times: that of memory, that of its arithmetic when all warps are
+//! busy, and that of its longest chain of steps. The costs of steps are those of one multiprocessor,
+//! fitted to an H200's. Blackwell is taken to have the same, as its `mma.sync` is no faster.
+
+use tlx_runtime::{Arch, Device, Result};
+
+use crate::Alignment;
+use crate::built::Build;
+use crate::checks;
+use crate::contract::size;
+use crate::division::Division;
+use crate::forward_time;
+use crate::problem::{Problem, Side};
+
+// The forward pass: a team's key head; a slab of queries, and each of its elements; a block of keys for
+// one slab, and each of its elements.
+const HEAD: f64 = 0.25;
+const SLAB: f64 = 0.03;
+const SLAB_ELEMENT: f64 = 4.4e-5;
+const BLOCK: f64 = 0.02;
+const BLOCK_ELEMENT: f64 = 2e-5;
+// A step of the backward pass: each score, and each element of a tile of queries.
+const SCORE: f64 = 1.5e-4;
+const TILE_ELEMENT: f64 = 1.8e-4;
+/// What a backward pass spends on a head besides its steps, as a share of one: teams, and the general kernel.
+const HEAD_STEPS: [f64; 2] = [0.1, 0.3];
+/// A warp that has its multiprocessor to itself takes this share of its time among the others.
+const ALONE: f64 = 0.7;
+const MOST_PARTS: u32 = 1024;
+
+// Bytes in a microsecond for one multiprocessor: from L2, and from memory if the card does not say.
+const L2_RATE: f64 = 4e4;
+const H100_RATE: f64 = 2.3e4;
+const B200_RATE: f64 = 4.8e4;
+/// The share of its bandwidth that memory gives a copy.
+const SUSTAINED: f64 = 0.89;
+
+/// How much longer the general kernels take over memory.
+const GENERAL_TRAFFIC: f64 = 1.1;
+/// How much longer than its own model says the general forward pass takes over tiles of few steps.
+const FEW_STEPS: f64 = 1.2;
+// The general backward pass: the queries of a step, its time on Hopper, and that of the further launches.
+const GENERAL_ROWS: f64 = 128.0;
+const GENERAL_STEP: f64 = 3.6;
+const GENERAL_LAUNCHES: f64 = 5.0;
+
+pub(super) struct Model<'a> {
+    problem: &'a Problem<'a>,
+    is_hopper: bool,
+    sms: f64,
+    memory_rate: f64,
+    /// Whether no sequence is likely to be far longer than `longest_keys` says.
+    pub knows_lengths: bool,
+    pub longest_keys: usize,
+    queries: Lengths,
+    keys: Lengths,
+}
+
+#[derive(Clone, Copy)]
+struct Lengths {
+    mean: f64,
+    longest: f64,
+}
+
+impl Lengths {
+    fn of(side: Side, batch: usize, hint: usize) -> Self {
+        let rows = side.rows as f64;
+        match side.batch {
+            Some(_) => Self { mean: rows, longest: rows },
+            None => Self { mean: rows / batch.max(1) as f64, longest: rows.min(hint as f64) },
+        }
+    }
+
+    /// The length that the mean query meets. A long sequence has more queries too.
+    fn met(self) -> f64 {
+        (2.0 * self.mean + self.longest.max(self.mean)) / 3.0
+    }
+
+    /// The mean number of tiles of `rows`.
+    fn tiles(self, rows: f64) -> f64 {
+        match self.mean >= self.longest {
+            true => (self.mean / rows).ceil(),
+            false => (self.mean / rows + 0.5).clamp(1.0, (self.longest / rows).ceil()),
+        }
+    }
+}
+
+impl<'a> Model<'a> {
+    pub fn new(device: &Device, problem: &'a Problem<'a>) -> Result<Self> {
+        let (&Problem { batch, k, out, .. }, options) = (problem, problem.options());
+        let hint = options.longest_keys.unwrap_or(0);
+        // A bound that the tensor belies is a placeholder, or most rows are padding.
+        let knows_keys =
+            k.batch.is_some() || k.rows <= batch.saturating_mul(hint).saturating_mul(2);
+        // Nothing bounds jagged queries but that they seldom outnumber their keys.
+        let knows_queries = out.batch.is_some() || (k.batch.is_none() && out.rows <= k.rows);
+        let keys = Lengths::of(k, batch, hint);
+        let is_hopper = device.arch() == Arch::Sm90a;
+        let of_card = |bytes| SUSTAINED * bytes as f64 / 1e6 / f64::from(device.sm_count());
+        let usual_rate = if is_hopper { H100_RATE } else { B200_RATE };
+        Ok(Self {
+            problem,
+            is_hopper,
+            memory_rate: device.memory_bandwidth().map_or(usual_rate, of_card),
+            sms: checks::multiprocessors(device, options.sm_margin)?.into(),
+            knows_lengths: knows_keys && knows_queries && out.all_rows() > 0 && k.all_rows() > 0,
+            longest_keys: keys.longest as usize,
+            queries: Lengths::of(out, batch, hint),
+            keys,
+        })
+    }
+
+    /// The least time, with the parts of a key head and the slabs of each that give it.
+    pub fn forward(&self, kernel: &Build) -> (f64, (usize, usize)) {
+        let [teams, workers, held_keys] =
+            ["teams", "workers", "held_keys"].map(|name| constant(kernel, name));
+        let (rows, width) = (kernel.tile_rows as f64, kernel.block_rows as f64);
+        let [slabs, most_slabs] = [self.queries.tiles(rows), (self.queries.longest / rows).ceil()]
+            .map(|it| it * self.group());
+        let [blocks, most_blocks] =
+            [self.keys.met(), self.keys.longest].map(|keys| (self.seen(keys, rows) / width).ceil());
+        let elements = width * kernel.head_dim as f64;
+        let slab = SLAB + SLAB_ELEMENT * rows * kernel.head_dim as f64;
+        let block = BLOCK + BLOCK_ELEMENT * elements;
+        let streams = self.keys.longest > held_keys;
+        let time = |parts: f64| {
+            let reload = if parts > 1.0 { blocks * 4.0 * elements / L2_RATE } else { 0.0 };
+            let part = HEAD / teams + reload + slabs / parts * (slab + blocks * block);
+            let items = self.heads() * parts / self.sms;
+            let rounds = (most_slabs / parts / workers).ceil();
+            // Workers go on to the next head, unless they all must follow one stream of keys.
+            let in_turn = if streams { (items / teams).ceil() } else { 1.0 };
+            let chain = in_turn * rounds * (slab + most_blocks * block) * teams * workers * ALONE;
+            (items.ceil() * part).max(chain)
+        };
+        let all = (0..=MOST_PARTS.ilog2()).map(|power| f64::from(1 << power));
+        let all = all.take_while(|&parts| parts == 1.0 || (parts - 1.0) * workers < slabs);
+        let parts =
+            all.min_by(|&a, &b| time(a).total_cmp(&time(b))).expect("one part is always tried");
+        let cut = (parts as usize, (slabs / parts).ceil() as usize);
+        (time(parts).max(self.memory([2.0, 2.0])), cut)
+    }
+
+    pub fn general_forward(&self, device: &Device) -> Result<f64> {
+        let problem = self.problem;
+        let (kernel, division) =
+            Division::choose(device, problem, &[problem.forward_kernel(device)?])?;
+        let model = forward_time::Model::new(device.arch(), self.sms as usize, problem, &kernel);
+        // That model is of sequences of the mean length.
+        let time = model.microseconds(model.tiles(division.packed_heads), division.splits);
+        let time = FEW_STEPS * time * self.keys.met() / self.keys.mean;
+        Ok(time.max(GENERAL_TRAFFIC * self.memory([2.0, 2.0])))
+    }
+
+    /// For a kernel whose tile holds all keys.
+    pub fn backward(&self, kernel: &Build) -> f64 {
+        let (teams, rows) = (constant(kernel, "teams"), kernel.block_rows as f64);
+        let step = rows * (SCORE * kernel.tile_rows as f64 + TILE_ELEMENT * kernel.head_dim as f64);
+        let heads = (self.heads() / self.sms).ceil();
+        let busy = heads * (self.group() * self.queries.tiles(rows) + HEAD_STEPS[0]);
+        let most_steps = self.group() * (self.queries.longest / rows).ceil();
+        let chain = (heads / teams).ceil() * most_steps * teams * ALONE;
+        (busy.max(chain) * step).max(self.memory([3.0, 4.0]))
+    }
+
+    /// It also reads `out`, and `dout` twice. On Blackwell it zeroes, adds to and reads sums of `dq`.
+    pub fn general_backward(&self) -> f64 {
+        let (step, of_queries) =
+            if self.is_hopper { (GENERAL_STEP, 5.0) } else { (GENERAL_STEP / 2.0, 13.0) };
+        let steps =
+            self.heads() * (self.group() * self.queries.tiles(GENERAL_ROWS) + HEAD_STEPS[1]);
+        let time = (steps / self.sms).max(1.0) * step;
+        GENERAL_LAUNCHES + time.max(GENERAL_TRAFFIC * self.memory([of_queries, 4.0]))
+    }
+
+    /// The time to move so many tensors of the queries' size, and of the keys'.
+    fn memory(&self, [of_queries, of_keys]: [f64; 2]) -> f64 {
+        let Problem { q, k, v, out, .. } = *self.problem;
+        let rows = of_queries * out.all_rows() as f64 + of_keys * k.all_rows() as f64;
+        rows * (q.head_dim + v.head_dim) as f64 / (self.sms * self.memory_rate)
+    }
+
+    /// How many of these `keys` the window shows the middle `rows` of a sequence's queries.
+    fn seen(&self, keys: f64, rows: f64) -> f64 {
+        let queries = self.queries.mean * keys / self.keys.mean.max(1.0);
+        let is_top_left = self.problem.options().alignment == Alignment::TopLeft;
+        let middle = if is_top_left { queries / 2.0 } else { keys - queries / 2.0 };
+        let [left, right] =
+            <[i32; 2]>::from(self.problem.window).map(|it| f64::from(it) + rows / 2.0);
+        ((middle + right).min(keys) - (middle - left).max(0.0)).max(0.0)
+    }
+
+    /// The key heads of all sequences.
+    fn heads(&self) -> f64 {
+        self.problem.batch as f64 * self.problem.k.heads as f64
+    }
+
+    fn group(&self) -> f64 {
+        self.problem.q.heads as f64 / self.problem.k.heads.max(1) as f64
+    }
+}
+
+fn constant(kernel: &Build, name: &str) -> f64 {
+    size(kernel.bundle, name).unwrap_or(1) as f64
+}

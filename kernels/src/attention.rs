@@ -123,8 +123,8 @@ impl<'a> Attention<'a> {
         self
     }
 
-    /// Says that no jagged sequence has more keys than this. Up to 256, that makes the backward pass
-    /// faster on Hopper. A wrong number can make it slower, but not wrong. It counts towards the
+    /// Says that no jagged sequence has more keys than this. Up to about 256, that makes both passes
+    /// faster. A wrong number can make them slower, but not wrong. It counts towards the
     /// size of the [scratch](Attention::scratch).
     pub fn longest_keys(mut self, keys: usize) -> Self {
         self.options.longest_keys = Some(keys);

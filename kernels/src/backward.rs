@@ -16,6 +16,7 @@ use crate::query_gradient::QueryGradient;
 use crate::restoration::Restoration;
 use crate::schedule::{Schedule, Work};
 use crate::scratch::Parts;
+use crate::short::Teams;
 use crate::sparse::Lists;
 use crate::{Attention, MxScales, Quantiser};
 
@@ -88,8 +89,9 @@ impl Attention<'_> {
         let lse = restoration.as_ref().map_or(Ok(lse), Restoration::centred_lse)?;
         check(device, &problem, &out, &lse, &gradients)?;
         problem.guarded(device, &Results::of_backward(&gradients)?, || {
-            problem.with_positive_scale(device, |it| {
-                Pass::new(device, it)?.run(out, lse, &gradients)
+            problem.with_positive_scale(device, |it| match Teams::backward(device, it)? {
+                Some(teams) => teams.run_backward(out, lse, &gradients),
+                None => Pass::new(device, it)?.run(out, lse, &gradients),
             })?;
             problem.restore_sign(device, gradients.dq)?;
             restoration.map_or(Ok(()), |restoration| restoration.dq(lse, &gradients))
@@ -99,7 +101,11 @@ impl Attention<'_> {
     /// The size of the [scratch](Attention::scratch) that the backward pass needs on `device`. It is
     /// linear in the numbers of queries and of keys.
     pub fn backward_scratch_bytes(&self, device: &Device) -> Result<usize> {
-        Ok(Pass::new(device, &Problem::of(self)?)?.parts()?.bytes())
+        let problem = Problem::of(self)?;
+        match Teams::backward(device, &problem)? {
+            Some(teams) => Ok(teams.scratch().bytes()),
+            None => Ok(Pass::new(device, &problem)?.parts()?.bytes()),
+        }
     }
 }
 

@@ -10,6 +10,7 @@ use crate::problem::{Problem, Side, heads_first, stand_in};
 use crate::restoration::{Restoration, check_centres};
 use crate::schedule::{Schedule, Work};
 use crate::scratch::Parts;
+use crate::short::Teams;
 use crate::sparse::Lists;
 use crate::tables::Tables;
 use crate::{Attention, Merge};
@@ -41,14 +42,21 @@ impl Attention<'_> {
         let restoration =
             Restoration::of_outputs(device, &problem, [("out", &out), ("lse", &lse)])?;
         problem.guarded(device, &Results::of_forward(out, lse)?, || {
-            problem.with_positive_scale(device, |it| Pass::new(device, it)?.run(out, lse))?;
+            problem.with_positive_scale(device, |it| match Teams::forward(device, it)? {
+                Some(teams) => teams.run_forward(out, lse),
+                None => Pass::new(device, it)?.run(out, lse),
+            })?;
             restoration.filter(|_| !out.is_empty()).map_or(Ok(()), |it| it.outputs(out, lse))
         })
     }
 
     /// The size of the [scratch](Attention::scratch) that the forward pass needs on `device`.
     pub fn forward_scratch_bytes(&self, device: &Device) -> Result<usize> {
-        Ok(Pass::new(device, &Problem::of(self)?)?.parts.bytes())
+        let problem = Problem::of(self)?;
+        match Teams::forward(device, &problem)? {
+            Some(_) => Ok(0),
+            None => Ok(Pass::new(device, &problem)?.parts.bytes()),
+        }
     }
 }
 

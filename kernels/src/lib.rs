@@ -31,6 +31,7 @@ mod scales;
 mod schedule;
 mod scores;
 mod scratch;
+mod short;
 mod sign;
 mod sparse;
 mod strided;

@@ -50,6 +50,10 @@ pub enum Role {
     /// Block attention, with the rows of a tile.
     BlockForward(usize),
     BlockBackward(usize),
+    /// A forward pass for short sequences, by teams of warps, with the keys of a block.
+    TeamForward(usize),
+    /// A whole backward pass for those, with the keys of a tile.
+    TeamBackward(usize),
     /// Takes the means of blocks of queries and of keys.
     Pool,
     /// Chooses blocks by those means.
@@ -151,6 +155,7 @@ impl Role {
                 | Blank
                 | MergeBackward
                 | BlockBackward(_)
+                | TeamBackward(_)
                 | RestoreDq
         )
     }
@@ -165,9 +170,9 @@ impl Role {
     /// Its words in a kernel's name.
     pub fn name(self) -> &'static str {
         match self {
-            Self::Forward | Self::BlockForward(_) => "forward",
+            Self::Forward | Self::BlockForward(_) | Self::TeamForward(_) => "forward",
             Self::ForwardSmall => "forward_small",
-            Self::Backward | Self::BlockBackward(_) => "backward",
+            Self::Backward | Self::BlockBackward(_) | Self::TeamBackward(_) => "backward",
             Self::BackwardPair => "backward_pair",
             Self::BackwardShort => "backward_short",
             Self::Prepare => "prepare",
@@ -229,6 +234,9 @@ impl fmt::Display for KernelKey {
         words.extend(self.is_sparse.then(|| "sparse".into()));
         words.extend(self.scaling.name().map(String::from));
         words.extend(self.role.block_rows().map(|rows| format!("block{rows}")));
+        if let Role::TeamForward(keys) | Role::TeamBackward(keys) = self.role {
+            words.push(format!("team{keys}"));
+        }
         if words.is_empty() {
             words.push("attention".into());
         }

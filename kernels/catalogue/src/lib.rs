@@ -7,7 +7,9 @@
 
 mod key;
 mod lists;
+mod teams;
 mod version_1;
 
 pub use key::{Companion, KernelKey, Role, Scaling};
 pub use lists::{ALIBI, Entry, MIXTURE, SOFT_CAP, dense, fp8, shipped, sparse};
+pub use teams::{TEAM_BLOCKS, TEAM_TILES};

@@ -76,6 +76,7 @@ pub fn shipped() -> Vec<Entry> {
     for dtype in HALVES {
         all.extend(HEAD_DIMS.into_iter().flat_map(|head_dim| dense(None, dtype, head_dim)));
         all.extend(FURTHER_DIMS.into_iter().flat_map(|dims| further(dtype, dims)));
+        all.extend(crate::teams::teams(dtype));
         for role in [Merge, MergeBackward] {
             let key = KernelKey { dtype: Some(dtype), ..KernelKey::new(role) };
             all.extend(built(&key, &GENERATIONS));

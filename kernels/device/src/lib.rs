@@ -34,6 +34,8 @@ mod registers;
 mod resident;
 mod rules;
 mod schedule;
+#[doc(hidden)]
+pub mod short;
 mod softmax;
 mod sparse;
 mod strided;

@@ -23,12 +23,22 @@ impl Strided {
     /// before row `end`.
     pub fn tile(
         self,
-        (batch, head, row, word): (I32, I32, I32, I32),
+        place: (I32, I32, I32, I32),
         height: usize,
         end: I32,
     ) -> (PtrTile<u16>, Tile<bool>) {
+        self.part(place, [height, WORDS], end)
+    }
+
+    /// [`Strided::tile`], of any width.
+    pub fn part(
+        self,
+        (batch, head, row, word): (I32, I32, I32, I32),
+        [height, width]: [usize; 2],
+        end: I32,
+    ) -> (PtrTile<u16>, Tile<bool>) {
         let (rows, words) =
-            (row + arange(height).expand_dims(1), word + arange(WORDS).expand_dims(0));
+            (row + arange(height).expand_dims(1), word + arange(width).expand_dims(0));
         let start = batch.to::<i64>() * self.strides[0] + head.to::<i64>() * self.strides[1];
         let at = self.data + start + rows.to::<i64>() * self.strides[2] + words;
         (at, (rows < end) & (words < self.words))

@@ -7,13 +7,14 @@ import numpy
 import pytest
 import torch
 from conftest import needs_gpu
-from helpers import assert_equal, int32, randn, with_gradients
+from helpers import assert_equal, check, int32, randn, with_gradients
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import checkpoint
 
 import tlx_kernels as tlx
 from tlx_kernels._options import Options
+from tlx_kernels.selftest import _reference
 
 
 def varlen(q: Tensor, kv: Tensor, offsets: Tensor) -> Tensor:
@@ -92,8 +93,17 @@ def test_any_max_seqlen_serves_and_none_recompiles(any_device: str) -> None:
         return tlx.flash_attn_varlen_qkvpacked_func(qkv, offsets, longest)
 
     expected = with_gradients(partial(attend, longest=None), qkv)
-    for longest in (12, 2, -1, 2**70, numpy.int32(12), offsets.diff().max()):
+    for longest in (2, -1, 2**70, offsets.diff().max()):
         assert_equal(with_gradients(partial(attend, longest=longest), qkv), expected)
+
+    # A bound that is of use chooses other kernels, which round otherwise.
+    def bounded(qkv: Tensor):
+        return tlx.flash_attn_varlen_qkvpacked_func(qkv, offsets, 12, return_lse=True)
+
+    reference = _reference.jagged(_reference.dense, offsets.tolist(), offsets.tolist())
+    check(bounded, lambda qkv: reference(*qkv.unbind(1)), qkv)
+    found = [with_gradients(partial(attend, longest=it), qkv) for it in (12, numpy.int32(12))]
+    assert_equal(*found)
 
     torch.compiler.reset()
     compiled = torch.compile(attend, fullgraph=True, dynamic=False, backend="aot_eager")

@@ -162,8 +162,8 @@ def flash_attn_varlen_func(
             results are NaN, and the next call or `synchronize` raises a `ValueError`.
         cu_seqlens_k: The same for the keys.
         max_seqlen_q: Any number: the kernels need no bound on the lengths.
-        max_seqlen_k: Any number gives right results. A true one up to 256 speeds up the backward
-            pass.
+        max_seqlen_k: Any number gives right results. A true one up to about 256 speeds up both
+            passes.
         block_table: Must be `None`.
 
     Returns:

@@ -137,7 +137,7 @@ fn trial_of_turns(sound: &Bundle) -> Trial {
 /// What judges the mutants of a kernel of this `kind`.
 fn trials(kind: &str, sound: &Bundle) -> Vec<Trial> {
     if kind.starts_with("block") {
-        return Vec::from([(false, 0), (true, 1), (true, 2)].map(|run| trial_of_block(sound, run)));
+        return Vec::from_iter((0..5).map(|seed| trial_of_block(sound, (seed > 0, seed))));
     }
     let trial = |(recipe, seed)| trial(sound, kind.ends_with("forward"), recipe, seed);
     // It goes first, as the others can see a broken turn only by the bits of `dq`.
@@ -174,7 +174,7 @@ const fn deleted<const N: usize>(
 const HARMLESS: &[Harmless<10>] = &[
     deleted("bar.warp", [1, 6, 2, 5, 5, 0, 0, 3, 5, 3],
         "no lane hands shared memory over by that signal alone"),
-    deleted("bar.sync", [1, 0, 0, 1, 0, 3, 14, 3, 5, 0],
+    deleted("bar.sync", [1, 0, 0, 1, 0, 3, 14, 5, 7, 0],
         "it takes the last turn, or no thread needs another's work"),
     Harmless { change: "on another barrier", ..deleted("bar.sync", [0, 0, 0, 0, 0, 0, 0, 2, 6, 0],
         "the whole task moves to an unused barrier") },
@@ -186,7 +186,7 @@ const HARMLESS: &[Harmless<10>] = &[
         "passing the last turn has waited") },
     deleted("fence.mbarrier_init", [0, 0, 0, 0, 1, 0, 0, 0, 0, 0],
         "the cluster's barrier releases as much"),
-    deleted("fence.proxy.async.shared", [1, 1, 1, 1, 1, 3, 6, 4, 3, 1],
+    deleted("fence.proxy.async.shared", [1, 1, 1, 1, 1, 1, 1, 1, 1, 1],
         "it covers only mbarriers, or a later fence covers the same"),
     deleted("fence.proxy.async", [0, 2, 0, 2, 0, 0, 0, 0, 0, 0],
         "only TMA touches the sums of `dq`"),
@@ -202,7 +202,7 @@ const HARMLESS: &[Harmless<10>] = &[
         "no `tcgen05` access relies on that signal alone"),
     deleted("tcgen05.wait::ld", [0, 0, 0, 1, 1, 0, 0, 1, 20, 0],
         "the next load's wait comes before any release"),
-    deleted("wgmma.fence", [2, 0, 0, 0, 0, 0, 4, 0, 0, 0],
+    deleted("wgmma.fence", [2, 0, 0, 0, 0, 0, 2, 0, 0, 0],
         "none of its registers was used since the last fence"),
     deleted("wgmma.wait_group", [0, 1, 0, 0, 0, 0, 0, 0, 0, 1],
         "it awaits nothing, and only keeps ptxas from adding a wait"),
@@ -247,8 +247,9 @@ fn judge<const N: usize>(
     let caught = all.len() - tally.get("Survived").unwrap_or(&0);
     println!("{kind} on {arch}: {caught} of {} mutants caught: {tally:?}", all.len());
     assert!(unexplained.is_empty(), "no check reports:\n{}", unexplained.join("\n"));
-    // A block kernel has few hand-overs, and the compiler's own waits and barriers outnumber them.
-    let percent = if step == 1 && !kind.starts_with("block") { 95 } else { 50 };
+    // These kernels have few hand-overs, and the compiler's own waits and barriers outnumber them.
+    let has_few = ["block", "team"].iter().any(|prefix| kind.starts_with(prefix));
+    let percent = if step == 1 && !has_few { 95 } else { 50 };
     assert!(100 * caught >= percent * all.len(), "too many instructions order nothing");
 }
 
@@ -270,6 +271,7 @@ macro_rules! subjects {
 }
 
 mod low_precision;
+mod teams;
 
 subjects! {
     hopper_forward: "attention_forward", Sm90a, 0;

@@ -11,3 +11,4 @@ mod shapes;
 mod short;
 mod streams;
 mod sweep;
+mod teams;

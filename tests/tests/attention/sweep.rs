@@ -15,6 +15,16 @@ use crate::schedules::ways;
 
 on_each_target!(random_problems);
 
+/// What a random problem has at most.
+#[derive(Clone, Copy)]
+pub struct Extents {
+    pub batch: usize,
+    /// Many lengths are next to a multiple of this.
+    pub unit: usize,
+    pub longest: usize,
+    pub head_dim: usize,
+}
+
 fn random_problems(target: Target) {
     sweep(target, if target == Target::Gpu { 0..80 } else { 0..16 });
 }
@@ -43,7 +53,10 @@ fn check_seed(target: Target, seed: u64) {
     // The test harness shows this only after a failure.
     println!("seed {seed}");
     let mut random = StdRng::seed_from_u64(seed);
-    let problem = draw_problem(&mut random, if target == Target::Gpu { 3 } else { 1 });
+    crate::teams::check_seed(target, seed);
+    let size = if target == Target::Gpu { 3 } else { 1 };
+    let extents = Extents { batch: 2 + size, unit: 64, longest: 300 * size, head_dim: 256 };
+    let problem = draw_problem(&mut random, extents);
     let device = target.device_with(seed, random.random_range(1..=5));
     let mut runs = ways(&device);
     runs.extend([Run::default(), Run::deterministic(), Run::deterministic()]);
@@ -55,16 +68,16 @@ fn check_seed(target: Target, seed: u64) {
     Run { strided, allocates, longest_keys, splits, ..run }.check(&device, &problem);
 }
 
-fn draw_length(random: &mut StdRng, size: usize) -> usize {
+fn draw_length(random: &mut StdRng, Extents { unit, longest, .. }: Extents) -> usize {
     match random.random_range(0..8) {
         0 => random.random_range(0..3),
-        1..4 => 64 * random.random_range(1..=4 * size) + random.random_range(0..3) - 1,
-        _ => random.random_range(1..300 * size),
+        1..4 => unit * random.random_range(1..=longest / unit) + random.random_range(0..3) - 1,
+        _ => random.random_range(1..longest),
     }
 }
 
 /// The offsets of a jagged side, or none; and the extent of its rows.
-fn draw_side(random: &mut StdRng, batch: usize, size: usize) -> (Option<Vec<i32>>, usize) {
+fn draw_side(random: &mut StdRng, batch: usize, size: Extents) -> (Option<Vec<i32>>, usize) {
     if random.random_ratio(1, 3) {
         return (None, draw_length(random, size));
     }
@@ -78,8 +91,8 @@ fn draw_side(random: &mut StdRng, batch: usize, size: usize) -> (Option<Vec<i32>
     (Some(offsets), end + after)
 }
 
-fn draw_problem(random: &mut StdRng, size: usize) -> Problem {
-    let batch = random.random_range(1..=2 + size);
+pub fn draw_problem(random: &mut StdRng, size: Extents) -> Problem {
+    let batch = random.random_range(1..=size.batch);
     let (q_offsets, q_len) = draw_side(random, batch, size);
     let (k_offsets, k_len) = draw_side(random, batch, size);
     let held = |b: usize| k_offsets.as_ref().map_or(k_len as i32, |at| at[b + 1] - at[b]);
@@ -91,12 +104,13 @@ fn draw_problem(random: &mut StdRng, size: usize) -> Problem {
     let (kv_heads, group) =
         *[(1, 1), (2, 1), (1, 2), (1, 3), (2, 2), (1, 7)].choose(random).unwrap();
     let head_dim = *[64, 128, 128, 256, 8 * random.random_range(1..=32)].choose(random).unwrap();
+    let head_dim = (head_dim * size.head_dim / 256).next_multiple_of(8);
     let precision = if random.random() { Precision::Bf16 } else { Precision::F16 };
     let heads = [kv_heads * group, kv_heads, head_dim];
     let problem = laid_out(layout, precision, heads, [batch, q_len, k_len]);
     let problem = if random.random_ratio(1, 3) { problem.with_dlse() } else { problem };
     let mut bound =
-        || random.random_ratio(1, 3).then(|| random.random_range(-20..200 * size as i32));
+        || random.random_ratio(1, 3).then(|| random.random_range(-20..size.longest as i32 * 2 / 3));
     let window = (bound(), bound());
     Problem {
         window,

@@ -6,7 +6,7 @@ use tlx_catalogue::{ALIBI, Companion, Entry, MIXTURE, Role, SOFT_CAP, Scaling};
 
 use super::{Member, dense, fp8, head_dim, member, sparse};
 use crate::variants::{Alibi, Mixture, SoftCap};
-use crate::{Plain, Variant, backward, block, guard, low_precision, merge, strided};
+use crate::{Plain, Variant, backward, block, guard, low_precision, merge, short, strided};
 
 /// A kernel of [`tlx_catalogue::shipped`], and its companions.
 pub fn shipped(entry @ (key, _): &Entry) -> Vec<Member> {
@@ -34,6 +34,12 @@ fn of_halves<T: Half>(entry @ (key, arch): &Entry) -> Vec<Member> {
                 block::blackwell_backward::<T>
             };
             trace(&block::Config::backward(head_dim(key), rows))
+        }
+        Role::TeamForward(keys) => {
+            short::forward::<T>(&short::ForwardConfig::new(head_dim(key), keys))
+        }
+        Role::TeamBackward(keys) => {
+            short::backward::<T>(&short::BackwardConfig::new(head_dim(key), keys, is_hopper))
         }
         Role::Pool => crate::sparse::pool::<T>(),
         Role::Select => crate::sparse::select_blocks(),

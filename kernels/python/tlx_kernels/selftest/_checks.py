@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +59,9 @@ def check(kernel: Shipped, device: torch.device) -> bool:
     if kernel.block_rows:
         cases = _block_cases(kernel.block_rows, head_dim, dtype, device)
         return all([passes(case) for case in cases])
+    if "teams" in kernel.constants:
+        keys = kernel.constants["tile_rows" if is_backward else "block_rows"]
+        return all([passes(case) for case in _team_cases(keys, device)])
     ways: list[tuple[Scheduler, bool]] = [("zigzag", False)]
     if not is_pair:
         ways.append(("counter", False))
@@ -137,6 +140,25 @@ def _attention_cases(deterministic: bool, device: torch.device) -> Iterator[_Cas
         _reference.jagged(partial(_reference.dense, window=(100, 100), top_left=True), None, keys),
         (queries[1], 2 * heads),
         (keys[-1], heads),
+    )
+
+
+def _team_cases(keys: int, device: torch.device) -> Iterator[_Case]:
+    """Many sequences that nearly have these `keys`, for which the library chooses such a kernel."""
+    length, (size, heads) = keys * 7 // 8, _extents(device)
+    batch = 16 * size
+    shape = (batch, length, 2 * heads)
+    ours: Any = partial(tlx_kernels.flash_attn_func, return_lse=True)
+    yield _Case("dense", ours, _reference.dense, shape, shape)
+    bounds = [0, *accumulate(length - at % 5 for at in range(batch))]
+    offsets = torch.tensor(bounds, device=device).int()
+    jagged: Any = partial(tlx_kernels.flash_attn_varlen_func, causal=True, return_lse=True)
+    yield _Case(
+        "jagged, causal",
+        lambda *qkv: jagged(*qkv, offsets, offsets, length, length),
+        _reference.jagged(partial(_reference.dense, causal=True), bounds, bounds),
+        (bounds[-1], 4 * heads),
+        (bounds[-1], 2 * heads),
     )
 
 

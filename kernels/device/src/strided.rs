@@ -29,9 +29,12 @@ impl Strided {
     ) -> (PtrTile<u16>, Tile<bool>) {
         let (rows, words) =
             (row + arange(height).expand_dims(1), word + arange(WORDS).expand_dims(0));
+        (self.at((batch, head), rows, words), (rows < end) & (words < self.words))
+    }
+
+    pub fn at(self, (batch, head): (I32, I32), rows: Tile<i32>, words: Tile<i32>) -> PtrTile<u16> {
         let start = batch.to::<i64>() * self.strides[0] + head.to::<i64>() * self.strides[1];
-        let at = self.data + start + rows.to::<i64>() * self.strides[2] + words;
-        (at, (rows < end) & (words < self.words))
+        self.data + start + rows.to::<i64>() * self.strides[2] + words
     }
 }
 

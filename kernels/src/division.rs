@@ -106,6 +106,6 @@ pub(crate) fn section_tiles(problem: &Problem, kernel: &Build, clusters: u32) ->
     let Problem { q, k, v, out, .. } = *problem;
     let bytes =
         k.all_rows() as f64 * ((q.head_dim + v.head_dim) * problem.inputs.k.dtype().bytes()) as f64;
-    let tiles = out.all_rows() as f64 / kernel.tile_rows as f64;
+    let tiles = (out.tile_numbers(problem.batch, kernel.tile_rows) * out.heads) as f64;
     ((tiles * SECTION_BYTES as f64 / bytes) as usize).max(2 * clusters as usize)
 }

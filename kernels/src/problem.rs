@@ -150,10 +150,8 @@ impl<'a> Problem<'a> {
         &self.inputs.options
     }
 
-    /// When a kernel that waits for the one before it may start. If it started early, it would wait on
-    /// the multiprocessors that a margin leaves free.
     pub fn order(&self) -> Order {
-        if self.options().sm_margin == 0 { Order::Overlapping } else { Order::After }
+        order(self.options().sm_margin)
     }
 
     /// Checks that all tensors are on `device`, and that those written overlap nothing.
@@ -236,6 +234,12 @@ fn window(options: &Options) -> (i32, i32) {
     let bound = |bound: Option<i32>| bound.unwrap_or(NO_BOUND).clamp(-NO_BOUND, NO_BOUND);
     let (left, right) = (bound(options.window.0), bound(options.window.1));
     (left, if options.causal { right.min(0) } else { right })
+}
+
+/// When a kernel that waits for the one before it may start. If it started early, it would wait on the
+/// multiprocessors that a margin leaves free.
+pub(crate) fn order(sm_margin: u32) -> Order {
+    if sm_margin == 0 { Order::Overlapping } else { Order::After }
 }
 
 /// The kernels' view of a caller's tensor.

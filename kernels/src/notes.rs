@@ -1,87 +1,98 @@
 //! The notes behind a tensor's scales: what the quantiser did to its rows before it rounded them.
 //!
-//! Each head has a record for each of its sequences. The length of a record tells its kind, so the
-//! host reads that from the scales' shape. Its contents stay on the device.
+//! Their length tells their kind, so the host reads that from the scales' shape. Their contents stay on
+//! the device, whose module of the same name describes them.
 
 use tlx_runtime::{Arg, Dtype, Result, Tensor};
 
 use crate::checks::{self, refuse};
 use crate::problem::Side;
-use crate::scales::PACKED_BYTES;
+use crate::scales::{BLOCK_ROWS, PACKED_BYTES};
 
-/// The words before a centre: a mark, and the centre's largest magnitude.
-const HEADER: usize = 2;
+/// The most centres of a head of a sequence.
+pub(crate) const CENTRES: usize = 4;
 
-/// The names of the launch arguments that describe notes, each behind a prefix.
+/// The words of a record before its centres, and those of a block's choices.
+const HEADER: usize = 16;
+const CHOICES: usize = BLOCK_ROWS / 8;
+
+/// The names of the launch arguments that describe notes.
 pub(crate) type Names = [&'static str; 8];
 
-macro_rules! names {
-    ($prefix:literal) => {
-        names!($prefix: "records", "sequence_stride", "head_stride", "mark", "centre", "signs", "head_dim", "bounds")
+/// Those of notes that are called `$name`.
+macro_rules! notes {
+    ($name:literal) => {
+        notes!($name: "words", "batch_stride", "head_stride", "record_stride", "choices", "records", "shifts", "head_dim")
     };
-    ($prefix:literal: $($name:literal),*) => { [$(concat!($prefix, $name)),*] };
+    ($name:literal: $($field:literal),*) => { [$(concat!($name, "_", $field)),*] };
 }
-pub(crate) const OWN: Names = names!("");
-pub(crate) const KEYS: Names = names!("keys_");
-pub(crate) const INPUTS: [Names; 3] = [names!("q_"), names!("k_"), names!("v_")];
+pub(crate) use notes;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Each has room for all that those before it hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
-    /// No notes: the data times its scales is the tensor.
+    /// No notes.
     Plain,
+    /// The data times its scales is the tensor, and a summary ties each block to its place.
+    Sealed,
+    /// The same for MXFP8's scales along the sequence.
+    AlongSequence,
     Centred,
+    /// It may have centres too.
     Rotated,
-    CentredAndRotated,
-    RotatedForKeys,
-    MxAlongHeadDim,
-    MxAlongSequence,
-    MxCentred,
+    /// Queries, with the rotation of their keys and with shifts.
+    ForKeys,
 }
 
 impl Kind {
-    const FP8: [Self; 4] =
-        [Self::Centred, Self::Rotated, Self::CentredAndRotated, Self::RotatedForKeys];
-    const MX: [Self; 3] = [Self::MxAlongHeadDim, Self::MxAlongSequence, Self::MxCentred];
-
-    pub fn is_centred(self) -> bool {
-        matches!(self, Self::Centred | Self::CentredAndRotated | Self::MxCentred)
+    pub fn has_records(self) -> bool {
+        matches!(self, Self::Centred | Self::Rotated)
     }
 
-    pub fn is_rotated(self) -> bool {
-        matches!(self, Self::Rotated | Self::CentredAndRotated | Self::RotatedForKeys)
+    /// The words behind a record's centres, which make each kind's length its own.
+    pub fn spare(self) -> usize {
+        (self as usize).saturating_sub(Self::Centred as usize)
     }
 
-    /// The words before a record's vectors. The third tells whether its head is rotated.
-    fn header(self) -> usize {
-        HEADER + usize::from(self.is_rotated()) + usize::from(self == Self::RotatedForKeys)
+    fn record(self, side: Side) -> usize {
+        HEADER + CENTRES * side.head_dim + self.spare()
     }
 
-    /// That of a record, counted along the scales' axis of blocks.
-    fn length(self, head_dim: usize) -> usize {
-        match self {
+    /// Where a head's choices, records and shifts would start among its words, and where its words end.
+    fn parts(self, side: Side, batch: usize) -> [usize; 4] {
+        let blocks = side.blocks(batch)[2];
+        let count = if side.batch.is_some() { 1 } else { batch.max(1) };
+        let records = blocks * (1 + CHOICES);
+        let shifts = records + count * self.record(side);
+        let end = match self {
             Self::Plain => 0,
-            Self::MxAlongHeadDim => 1,
-            Self::MxAlongSequence => 2,
-            Self::MxCentred => 3,
-            _ => {
-                let vectors = usize::from(self.is_centred()) + usize::from(self.is_rotated());
-                self.header() + vectors * head_dim
-            }
-        }
+            Self::Sealed | Self::AlongSequence => blocks,
+            Self::Centred | Self::Rotated => shifts,
+            Self::ForKeys => shifts + blocks * CENTRES * BLOCK_ROWS,
+        };
+        [blocks, records, shifts, end]
     }
 
-    /// The scales' `[batch, heads, blocks and notes]`.
-    pub fn shape(self, side: Side, batch: usize) -> [usize; 3] {
-        let [outer, heads, blocks] = side.blocks(batch);
-        let records = if side.batch.is_some() { 1 } else { batch.max(1) };
-        [outer, heads, blocks + records * self.length(side.head_dim)]
+    /// The scales' `[batch, heads, blocks and notes]`. MXFP8's notes fill whole tiles, so spare ones
+    /// tell their kind.
+    pub fn shape(self, side: Side, batch: usize, is_mx: bool) -> [usize; 3] {
+        let ([outer, heads, blocks], words) = (side.blocks(batch), self.parts(side, batch)[3]);
+        let notes = if is_mx { words.div_ceil(PACKED_BYTES / 4) + self as usize } else { words };
+        [outer, heads, blocks + notes]
     }
 
     /// That of the `scales` of a tensor of `side`. A shape that fits none counts as plain.
     pub fn of(scales: &Tensor, side: Side, batch: usize) -> Self {
-        let kinds: &[Self] = if scales.dtype() == Dtype::E8m0 { &Self::MX } else { &Self::FP8 };
-        let fits = |kind: &Self| scales.shape().starts_with(&kind.shape(side, batch));
-        kinds.iter().copied().find(fits).unwrap_or(Self::Plain)
+        use Kind::*;
+
+        let is_mx = scales.dtype() == Dtype::E8m0;
+        let kinds: &[Self] = match (is_mx, side.batch) {
+            (true, _) => &[Sealed, AlongSequence, Centred, ForKeys],
+            (false, None) => &[Sealed, Centred, Rotated, ForKeys],
+            (false, Some(_)) => &[Centred, Rotated, ForKeys],
+        };
+        let fits = |kind: &Self| scales.shape().starts_with(&kind.shape(side, batch, is_mx));
+        kinds.iter().copied().find(fits).unwrap_or(Plain)
     }
 }
 
@@ -89,20 +100,14 @@ impl Kind {
 #[derive(Clone, Copy)]
 pub(crate) struct Notes<'a> {
     pub kind: Kind,
-    scales: Tensor<'a>,
+    pub scales: Tensor<'a>,
     pub side: Side,
     batch: usize,
-    offsets: Option<Tensor<'a>>,
 }
 
 impl<'a> Notes<'a> {
     pub fn of(scales: Tensor<'a>, side: Side, batch: usize) -> Self {
-        Self { kind: Kind::of(&scales, side, batch), scales, side, batch, offsets: None }
-    }
-
-    /// Ties each record to the place of its jagged sequence, whether it is written or checked.
-    pub fn over(self, offsets: Option<Tensor<'a>>) -> Self {
-        Self { offsets, ..self }
+        Self { kind: Kind::of(&scales, side, batch), scales, side, batch }
     }
 
     /// The same as if there were none.
@@ -110,45 +115,35 @@ impl<'a> Notes<'a> {
         Self { kind: Kind::Plain, ..self }
     }
 
-    /// Whether a kernel has anything to read in them.
-    pub fn has_vectors(self) -> bool {
-        let has_rows = self.side.all_rows() > 0 && self.batch > 0;
-        has_rows && (self.kind.is_centred() || self.kind.is_rotated())
+    /// Whether a kernel has records to read in them.
+    pub fn has_records(self) -> bool {
+        self.kind.has_records() && !self.is_idle()
+    }
+
+    fn is_idle(self) -> bool {
+        self.kind == Kind::Plain || self.side.all_rows() == 0 || self.batch == 0
     }
 
     pub fn arguments(self, names: Names) -> Result<[(&'static str, Arg<'a>); 8]> {
-        let Self { kind, scales, side, batch, offsets } =
-            if self.has_vectors() { self } else { self.ignored() };
-        let unit = if scales.dtype() == Dtype::E8m0 { PACKED_BYTES / size_of::<f32>() } else { 1 };
-        let [outer, heads, extent] = kind.shape(side, batch);
-        let (length, mut records) = (kind.length(side.head_dim) * unit, None);
-        if kind != Kind::Plain {
+        let Self { kind, scales, side, batch } = self;
+        let (mut words, mut counts) = (None, [0; 7]);
+        if !self.is_idle() {
             checks::contiguous(names[0], &scales)?;
-            let words = scales.cast::<f32>()?;
-            if words.shape()[0] > i32::MAX as usize {
+            let all = scales.cast::<i32>()?;
+            if all.shape()[0] > i32::MAX as usize {
                 return Err(refuse("scales", "they have 2^31 words or more; split the batch"));
             }
-            records = Some(words.slice(0, side.blocks(batch)[2] * unit..words.shape()[0])?);
+            let unit = if scales.dtype() == Dtype::E8m0 { PACKED_BYTES / 4 } else { 1 };
+            let [blocks, records, shifts, _] = kind.parts(side, batch);
+            let head = scales.shape()[2] * unit;
+            let outer = if scales.shape()[0] > 1 { side.heads * head } else { 0 };
+            let record = if side.batch.is_some() { outer } else { kind.record(side) };
+            let [choices, records] = if kind.has_records() { [blocks, records] } else { [0; 2] };
+            let shifts = if kind == Kind::ForKeys { shifts } else { 0 };
+            words = Some(all.slice(0, blocks * unit..all.shape()[0])?);
+            counts = [outer, head, record, choices, records, shifts, side.head_dim];
         }
-        let sequence_stride = match side.batch {
-            Some(_) if outer > 1 => heads * extent * unit,
-            Some(_) => 0,
-            None => length,
-        };
-        let centre = if kind.is_centred() { kind.header() } else { 0 };
-        let signs = if kind.is_rotated() { length - side.head_dim } else { 0 };
-        let count = |count: usize| Arg::from(if kind == Kind::Plain { 0 } else { count as i32 });
-        let mut values = [
-            records.into(),
-            count(sequence_stride),
-            count(extent * unit),
-            (-(length as f32)).into(),
-            count(centre),
-            count(signs),
-            count(side.head_dim),
-            offsets.into(),
-        ]
-        .into_iter();
-        Ok(names.map(|name| (name, values.next().expect("there is one for each name"))))
+        let value = |at: usize| if at == 0 { words.into() } else { (counts[at - 1] as i32).into() };
+        Ok(std::array::from_fn(|at| (names[at], value(at))))
     }
 }

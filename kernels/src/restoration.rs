@@ -1,192 +1,313 @@
-//! What attention does about its inputs' notes: it refuses those that do not fit each other, and puts
-//! the centres back into its results.
+//! What attention does about its inputs' notes: it refuses those that do not fit each other, and gives
+//! its passes what they need to put the centres back.
 
 use tlx_catalogue::{Role, Scaling};
 use tlx_runtime::{Arg, Complaint, Device, Dtype, Result, Tensor};
 
-use crate::built::Build;
-use crate::checks::{Named, refuse};
+use crate::checks::{self, refuse};
 use crate::library::Wanted;
-use crate::notes::{self, Kind, Notes};
+use crate::notes::{CENTRES, Kind, Notes, notes};
 use crate::problem::{Problem, heads_first};
-use crate::{Attention, Gradients};
+use crate::quantiser::{both_notes, kernel, stride, undoing_arguments};
+use crate::scales::{BLOCK_ROWS, CUT, PACKED_BYTES, Scales};
+use crate::{Gradients, Quantiser};
 
-/// The arguments that the kernel complains about, in the order of its numbers.
+/// The arguments that the kernels complain about, in the order of their numbers.
 const SCALES: [&str; 3] = ["q_scales", "k_scales", "v_scales"];
 
-/// The tensors that centred keys need.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Centring<'a> {
-    unrounded_q: Option<Tensor<'a>>,
-    centred_lse: Option<Tensor<'a>>,
-}
+/// The sums of each mass of dS in a deterministic pass, which are then exact.
+const EXACT_BINS: usize = 64;
 
-impl<'a> Attention<'a> {
-    /// Gives `q` in `bf16` as well, which the forward pass needs if the keys are
-    /// [centred](crate::Quantiser::keys). Its score with their centre is part of the LSE.
-    pub fn unrounded_q<T>(mut self, q: Tensor<'a, T>) -> Self {
-        self.options.centring.unrounded_q = Some(q.untyped());
-        self
-    }
-
-    /// Makes the forward pass keep the LSE of the [centred](crate::Quantiser::keys) keys here, which
-    /// their backward pass needs. It is laid out as the LSE is.
-    pub fn centred_lse<L>(mut self, lse: Tensor<'a, L>) -> Self {
-        self.options.centring.centred_lse = Some(lse.untyped());
-        self
-    }
-}
+type Arguments<'a> = Vec<(&'static str, Arg<'a>)>;
 
 /// Refuses notes on `q`, `k` and `v` under which their products would not be those of the tensors.
 pub(crate) fn check_notes([q, k, v]: [Kind; 3], shared_q: bool) -> Result<()> {
-    // The kinds are read from the scales' shapes, which a slice of the data can mislead.
-    let refuse = |name, reason: &str| {
-        refuse(
-            name,
-            format!("{reason}. If you have cut rows off quantised data, quantise it again"),
-        )
+    let (name, reason) = if k == Kind::ForKeys || v == Kind::ForKeys {
+        (SCALES[if k == Kind::ForKeys { 1 } else { 2 }], "they are those of queries")
+    } else if v == Kind::Rotated {
+        ("v_scales", "`v` is rotated, which only queries and keys may be")
+    } else if k == Kind::Rotated && q < Kind::Centred {
+        let reason = "`k` is rotated, and `q` has no note of whether it is; quantise it with \
+            `for_keys` in Rust, or pass it in bfloat16 in Python";
+        ("q_scales", reason)
+    } else if q == Kind::Rotated && k < Kind::Centred {
+        ("k_scales", "`q` is rotated, and `k` has no note of whether it is; quantise it again")
+    } else if q == Kind::ForKeys && shared_q {
+        ("q_scales", "a shared query meets other keys in each sequence, so it takes no `for_keys`")
+    } else {
+        return Ok(());
     };
-    let advice = "quantise `q` with `for_keys` in Rust, or pass it in bfloat16 in Python";
-    if q.is_centred() {
-        Err(refuse("q_scales", "`q` is centred, which only keys and FP8 values may be"))
-    } else if v.is_rotated() {
-        Err(refuse("v_scales", "`v` is rotated, which only queries and keys may be"))
-    } else if q.is_rotated() && !k.is_rotated() {
-        Err(refuse("k_scales", "`q` is rotated, and `k` is not"))
-    } else if k.is_rotated() && !q.is_rotated() {
-        Err(refuse("q_scales", &format!("`k` is rotated, and `q` is not; {advice}")))
-    } else if k == Kind::CentredAndRotated && q != Kind::RotatedForKeys {
-        Err(refuse("q_scales", &format!("centred keys have a rotation of their own; {advice}")))
-    } else if k.is_centred() && shared_q {
-        Err(refuse("k_scales", "a shared query has no kernel for centred keys"))
-    } else {
-        Ok(())
+    Err(refuse(name, format!("{reason}. {CUT}")))
+}
+
+/// Scratch for a pass on scaled inputs: rows like the queries, notes with shifts, and masses.
+struct Room {
+    bytes: [usize; 3],
+    scales: Vec<usize>,
+}
+
+impl Room {
+    /// Each row has `element` bytes for each of its elements, and `masses` numbers.
+    fn new(
+        problem: &Problem,
+        is_mx: bool,
+        [element, masses]: [usize; 2],
+        has_shifts: bool,
+    ) -> Self {
+        let (rows, mut scales) = (problem.out.all_rows(), Vec::new());
+        scales.extend(Kind::ForKeys.shape(problem.out, problem.batch, is_mx));
+        scales.extend(is_mx.then_some(PACKED_BYTES));
+        let notes = scales.iter().product::<usize>() * if is_mx { 1 } else { 4 };
+        let notes = if has_shifts { notes } else { 0 };
+        Self { bytes: [rows * problem.out.head_dim * element, notes, rows * masses * 4], scales }
+    }
+
+    fn words(&self) -> usize {
+        self.bytes.iter().sum::<usize>() / 4
+    }
+
+    /// The rows, of a multiple of 16 bytes, leave the other parts aligned.
+    fn part<'s>(&self, memory: Tensor<'s, u8>, part: usize, dtype: Dtype) -> Result<Tensor<'s>> {
+        let start = self.bytes[..part].iter().sum::<usize>();
+        memory.slice(0, start..start + self.bytes[part])?.cast_to(dtype)
+    }
+
+    fn rows<'s>(
+        &self,
+        memory: Tensor<'s, u8>,
+        problem: &Problem,
+        dtype: Dtype,
+    ) -> Result<Tensor<'s>> {
+        let side = problem.out;
+        let shape =
+            Vec::from_iter(side.batch.into_iter().chain([side.rows, side.heads, side.head_dim]));
+        self.part(memory, 0, dtype)?.reshape(&shape)
+    }
+
+    fn notes<'s>(
+        &self,
+        memory: Tensor<'s, u8>,
+        problem: &Problem,
+        dtype: Dtype,
+    ) -> Result<Notes<'s>> {
+        let scales = self.part(memory, 1, dtype)?.reshape(&self.scales)?;
+        Ok(Notes::of(scales, problem.out, problem.batch))
     }
 }
 
-/// Refuses centres that cannot be put back after `pass`. The keys' moves all scores of a query alike,
-/// which only a softmax of those scores alone ignores. The values' needs weights that add up to 1.
-pub(crate) fn check_centres(problem: &Problem, pass: &Build) -> Result<()> {
-    let Some(scales) = problem.options().scales else { return Ok(()) };
-    let ([_, k, v], has_sink) = (scales.notes(problem), pass.exports("has_sink"));
-    let advice = "quantise it with `Quantiser::new` in Rust, or with `centre=False` in Python";
-    let owner = problem.options().scores.option().unwrap_or("variant");
-    if k.kind.is_centred() && (has_sink || pass.exports("changes_scores")) {
-        let reason = format!("`k` is centred, but `{owner}` needs the true scores; {advice}");
-        Err(refuse("k_scales", reason))
-    } else if v.kind.is_centred() && has_sink {
-        Err(refuse("v_scales", format!("`v` is centred, but the variant has a sink; {advice}")))
-    } else {
-        Ok(())
+/// The forward pass's part. Queries that were not quantised for their keys may need a kernel before it.
+pub(crate) struct Forward<'a> {
+    problem: &'a Problem<'a>,
+    scales: Scales<'a>,
+    room: Option<Room>,
+}
+
+impl<'a> Forward<'a> {
+    /// `None` if the inputs have no scales.
+    pub fn of(problem: &'a Problem<'a>) -> Option<Self> {
+        let scales = problem.options().scales?;
+        let [q, k, _] = scales.notes(problem);
+        let is_due = q.kind != Kind::ForKeys && (q.has_records() || k.has_records());
+        let room =
+            is_due.then(|| Room::new(problem, scales.scaling() == Scaling::Mxfp8, [1, 0], true));
+        Some(Self { problem, scales, room })
+    }
+
+    pub fn scratch_words(&self) -> usize {
+        self.room.as_ref().map_or(0, Room::words)
+    }
+
+    /// Enqueues what must precede the pass. Returns its queries, and its arguments for scales and notes.
+    pub fn prepare<'s>(
+        &self,
+        device: &'s Device,
+        memory: Option<Tensor<'s, u8>>,
+    ) -> Result<(Tensor<'s>, Arguments<'s>)>
+    where
+        'a: 's,
+    {
+        let Self { problem, scales, .. } = *self;
+        let ([q, k, v], is_mx) = (scales.notes(problem), scales.scaling() == Scaling::Mxfp8);
+        let (mut data, mut shifts, mut sign) = (problem.inputs.q, q, former_sign(problem));
+        let (mut restored, mut restores_all) = (None, false);
+        if let (Some(room), Some(memory)) = (&self.room, memory) {
+            data = room.rows(memory, problem, data.dtype())?;
+            shifts = room.notes(memory, problem, q.scales.dtype())?;
+            restores_all = is_mx || q.kind == Kind::Rotated || k.kind == Kind::Rotated;
+            self.requantise(device, (data, shifts), restores_all)?;
+            (restored, sign) = (Some(shifts.scales), 1.0);
+        }
+        let mut all = Vec::from_iter((!is_mx).then_some(("restored_q", heads_first(data)?.into())));
+        all.extend(scales.forward_arguments(problem, restored)?);
+        let names = [notes!("q_notes"), notes!("k_notes"), notes!("v_notes"), notes!("q_shifts")];
+        for (notes, names) in [q, k, v, shifts].into_iter().zip(names) {
+            all.extend(notes.arguments(names)?);
+        }
+        let alarm = device.alarm("attention", &SCALES, explain)?;
+        all.extend([
+            ("sign", sign.into()),
+            ("restores_all", restores_all.into()),
+            ("alarm_word", alarm.into()),
+        ]);
+        Ok((if is_mx { data } else { problem.inputs.q }, all))
+    }
+
+    fn requantise(
+        &self,
+        device: &Device,
+        (to, shifts): (Tensor, Notes),
+        restores_all: bool,
+    ) -> Result<()> {
+        let (problem, options) = (self.problem, self.problem.options());
+        let (&Problem { out, batch, .. }, [q, k, _]) = (problem, self.scales.notes(problem));
+        let (heads, is_mx) = (batch * out.heads, self.scales.scaling() == Scaling::Mxfp8);
+        // Two CTAs fit a multiprocessor, and more would only take longer to find nothing to do.
+        let wanted = 2 * checks::multiprocessors(device, options.sm_margin)? as usize;
+        let ctas = wanted.div_ceil(heads.max(1)).min(out.rows.div_ceil(BLOCK_ROWS));
+        let [fp8, mx] = [!is_mx, is_mx].map(|is_due| is_due.then_some(shifts.scales));
+        let own = [
+            ("data", heads_first(problem.inputs.q)?.bitcast::<u8>()?.into()),
+            ("blocks", (ctas as i32).into()),
+            ("restored", heads_first(to)?.bitcast::<u8>()?.into()),
+            ("restored_fp8_scales", fp8.into()),
+            ("restored_fp8_stride", stride(fp8)),
+            ("restored_mx_scales", mx.into()),
+            ("restored_mx_stride", stride(mx)),
+            ("restores_all", restores_all.into()),
+            ("shared_q", options.shared_q.into()),
+            ("sign", former_sign(problem).into()),
+        ];
+        let [sequences @ .., _] = out.block_arguments(batch, options.q_offsets);
+        let undoing = undoing_arguments(problem.inputs.q, q, batch, shifts)?;
+        let args = [&sequences[..], &both_notes(q, k)?, &undoing, &own].concat();
+        let kernel = kernel(device, (Scaling::Fp8, Role::Requantise), q, Some(k))?;
+        // SAFETY: all notes have passed their checks or are made for these rows, and the kernel clamps
+        // the offsets to those.
+        unsafe { kernel.launch_in(problem.order(), device, (heads * ctas) as u32, &args) }
     }
 }
 
-/// The kernel that follows a pass whose inputs are centred or rotated.
-pub(crate) struct Restoration<'a> {
-    device: &'a Device,
+/// The part of MXFP8's backward pass.
+pub(crate) struct Backward<'a> {
     problem: &'a Problem<'a>,
     notes: [Notes<'a>; 3],
-    kernel: Build<'static>,
+    room: Room,
+    bins: usize,
 }
 
-impl<'a> Restoration<'a> {
-    /// `None` if the forward pass needs none.
-    pub fn of_outputs(
-        device: &'a Device,
-        problem: &'a Problem<'a>,
-        outputs: [Named; 2],
-    ) -> Result<Option<Self>> {
-        let Centring { unrounded_q, centred_lse } = &problem.options().centring;
-        let Some(notes) = problem.options().scales.map(|scales| scales.notes(problem)) else {
+impl<'a> Backward<'a> {
+    /// `None` if the inputs have no scales.
+    pub fn of(problem: &'a Problem<'a>) -> Result<Option<Self>> {
+        let Some(notes @ [q, k, v]) = problem.options().scales.map(|it| it.notes(problem)) else {
             return Ok(None);
         };
-        if !notes.iter().any(|it| it.kind.is_centred() || it.kind.is_rotated()) {
-            return Ok(None);
+        if q.kind != Kind::ForKeys && (q.kind.has_records() || k.kind.has_records()) {
+            let reason = "the backward pass needs `q` quantised with `for_keys`, or else `q` and `k` with `centre(false)`";
+            return Err(refuse("q_head_dim_scales", reason));
         }
-        let q = unrounded_q.as_ref().map(|q| ("unrounded_q", q));
-        match q {
-            Some(q) => problem.q.expect(q, Dtype::Bf16)?,
-            None if notes[1].kind.is_centred() => {
-                return Err(refuse("unrounded_q", "the LSE of centred keys needs it"));
-            }
-            None => {}
+        let bins = if problem.options().deterministic { EXACT_BINS } else { 1 };
+        let masses = if k.has_records() { (CENTRES + 1) * bins } else { 0 };
+        let room = Room::new(problem, true, [2, masses], v.has_records());
+        Ok(Some(Self { problem, notes, room, bins }))
+    }
+
+    pub fn scratch_words(&self) -> usize {
+        self.room.words()
+    }
+
+    /// Gives `dout` as the pipeline multiplies it, and takes its shifts for the values' centres. In
+    /// `dP - delta`, what all values share cancels only if all terms come from the same rounding.
+    pub fn dout<'s>(
+        &self,
+        device: &Device,
+        memory: Tensor<'s, u8>,
+        gradients: &Gradients,
+    ) -> Result<Tensor<'s>> {
+        let (problem, [.., v], options) = (self.problem, self.notes, self.problem.options());
+        let (data, scales) = gradients.mxfp8_dout.expect("it was checked");
+        let dout = self.room.rows(memory, problem, Dtype::Bf16)?;
+        let mut quantiser = Quantiser::new(dout).sm_margin(options.sm_margin);
+        if let Some(offsets) = options.q_offsets {
+            quantiser = quantiser.offsets(offsets);
         }
-        let kept = centred_lse.as_ref().map(|lse| ("centred_lse", lse));
-        kept.map_or(Ok(()), |lse| problem.out.expect_statistic(lse))?;
-        problem.check_places(device, &[q], &Vec::from_iter(outputs.into_iter().chain(kept)))?;
-        Self::new(device, problem, notes, (Scaling::Fp8, Role::Restore)).map(Some)
+        if v.has_records() {
+            quantiser = quantiser.for_keys(problem.inputs.v, v.scales);
+        }
+        let scales = scales.notes(problem.out, problem.batch).scales;
+        quantiser.way_back(device, (data, scales), self.dout_shifts(Some(memory))?)?()?;
+        device.zero(self.room.part(memory, 2, Dtype::F32)?)?;
+        Ok(dout)
     }
 
-    /// `None` if the backward pass needs none.
-    pub fn of_gradients(device: &'a Device, problem: &'a Problem<'a>) -> Result<Option<Self>> {
-        let notes = problem.options().scales.map(|scales| scales.notes(problem));
-        let centred = notes.filter(|[_, k, _]| k.kind == Kind::MxCentred);
-        centred
-            .map(|notes| Self::new(device, problem, notes, (Scaling::Mxfp8, Role::RestoreDq)))
-            .transpose()
-    }
-
-    fn new(
-        device: &'a Device,
-        problem: &'a Problem<'a>,
-        notes: [Notes<'a>; 3],
-        (scaling, role): (Scaling, Role),
-    ) -> Result<Self> {
-        let wanted =
-            Wanted { scaling, ..Wanted::plain(device.arch(), Dtype::Bf16, problem.q.head_dim) };
-        Ok(Self { device, problem, notes, kernel: wanted.shipped(role)? })
-    }
-
-    /// The LSE that the backward pipeline takes.
-    pub fn centred_lse(&self) -> Result<Tensor<'a>> {
-        let lack = || refuse("centred_lse", "the backward pass of centred keys needs it");
-        self.problem.options().centring.centred_lse.ok_or_else(lack)
-    }
-
-    pub fn outputs(&self, out: Tensor, lse: Tensor) -> Result<()> {
-        let Centring { unrounded_q, centred_lse } = self.problem.options().centring;
-        // Without keys, there is no rotation for that of the queries to undo.
+    /// Those of the pipeline about centres. Without queries there is no `memory`.
+    pub fn arguments<'s>(&self, memory: Option<Tensor<'s, u8>>) -> Result<Arguments<'s>>
+    where
+        'a: 's,
+    {
         let [q, k, v] = self.notes;
-        let q = if k.has_vectors() { q } else { q.ignored() };
-        let own = [
-            ("q", heads_first(unrounded_q.unwrap_or(out))?.into()),
-            ("out", heads_first(out)?.into()),
-            ("centred_lse", centred_lse.into()),
-            ("alarm_word", self.device.alarm("attention", &SCALES, explain)?.into()),
-        ];
-        let others = [q.arguments(notes::INPUTS[0])?, v.arguments(notes::INPUTS[2])?];
-        self.launch(lse, &[&own[..], others.as_flattened()].concat())
-    }
-
-    pub fn dq(&self, lse: Tensor, gradients: &Gradients) -> Result<()> {
-        match gradients.dlse {
-            Some(dlse) if !dlse.is_empty() => self
-                .launch(lse, &[("dq", heads_first(gradients.dq)?.into()), ("dlse", dlse.into())]),
-            _ => Ok(()),
+        let of_dout = self.dout_shifts(memory)?.unwrap_or(q.ignored());
+        let mut all = self.masses(memory)?;
+        let names =
+            [notes!("k_notes"), notes!("v_notes"), notes!("q_shifts"), notes!("dout_shifts")];
+        for (notes, names) in [k, v, q, of_dout].into_iter().zip(names) {
+            all.extend(notes.arguments(names)?);
         }
+        all.push(("sign", former_sign(self.problem).into()));
+        Ok(all)
     }
 
-    fn launch(&self, lse: Tensor, own: &[(&str, Arg)]) -> Result<()> {
-        let Problem { out, k, batch, .. } = *self.problem;
-        let pass = [
-            ("group", ((out.heads / k.heads) as i32).into()),
-            ("head_dim", (out.head_dim as i32).into()),
-            ("scale", self.problem.signed_scale().into()),
+    /// Enqueues the kernel that adds the keys' centres to `dq`.
+    pub fn restore_dq(
+        &self,
+        device: &Device,
+        memory: Option<Tensor<u8>>,
+        lse: Tensor,
+        gradients: &Gradients,
+    ) -> Result<()> {
+        let (problem, [_, k, _]) = (self.problem, self.notes);
+        if !k.has_records() || lse.is_empty() {
+            return Ok(());
+        }
+        let blocks = problem.out.blocks(problem.batch);
+        let own = [
+            ("dq", heads_first(gradients.dq)?.into()),
             ("lse", lse.into()),
+            ("dlse", gradients.dlse.into()),
+            ("blocks", (blocks[2] as i32).into()),
         ];
-        let blocks = out.block_arguments(batch, self.problem.options().q_offsets);
-        let args = [own, &pass, &blocks, &self.notes[1].arguments(notes::INPUTS[1])?].concat();
-        let ctas = out.blocks(batch).iter().product::<usize>() as u32;
-        // SAFETY: the statistics have an element for each row, the notes a record for each head of
-        // each sequence, and the kernel clamps the offsets to the rows.
-        unsafe { self.kernel.launch(self.device, ctas, &args) }
+        let of_keys = k.arguments(notes!("k_notes"))?;
+        let args = [&own[..], &of_keys, &self.masses(memory)?, &problem.arguments()].concat();
+        let plain = Wanted::plain(device.arch(), Dtype::Bf16, problem.q.head_dim);
+        let kernel = Wanted { scaling: Scaling::Mxfp8, ..plain }.shipped(Role::RestoreDq)?;
+        // SAFETY: the statistics and the masses have room for each row, the notes have passed their
+        // checks, and the kernel clamps the offsets to the rows.
+        unsafe { kernel.launch(device, blocks.iter().product::<usize>() as u32, &args) }
+    }
+
+    fn dout_shifts<'s>(&self, memory: Option<Tensor<'s, u8>>) -> Result<Option<Notes<'s>>> {
+        let memory = memory.filter(|_| self.notes[2].has_records());
+        memory.map(|memory| self.room.notes(memory, self.problem, Dtype::E8m0)).transpose()
+    }
+
+    fn masses<'s>(&self, memory: Option<Tensor<'s, u8>>) -> Result<Arguments<'s>> {
+        let sums = memory.map(|memory| self.room.part(memory, 2, Dtype::F32)).transpose()?;
+        Ok(vec![("masses_sums", sums.into()), ("masses_bins", (self.bins as i32).into())])
     }
 }
 
-fn explain(Complaint { kind, .. }: Complaint) -> String {
+/// What the queries have been multiplied by since they were quantised.
+fn former_sign(problem: &Problem) -> f32 {
+    problem.options().former_sign.unwrap_or(1.0)
+}
+
+pub(crate) fn explain(Complaint { kind, .. }: Complaint) -> String {
     let fault = match kind {
-        0 => "they are not what the quantiser wrote for this shape and these offsets",
-        _ => "`q` is rotated with another seed than `k`",
+        0 => format!(
+            "the keys of a sequence have more large offsets than its {CENTRES} centres can take off, and need `bf16` attention"
+        ),
+        1 => "one is negative".to_owned(),
+        _ => "they are not what the quantiser wrote for these rows, these offsets and these keys"
+            .to_owned(),
     };
     format!("{fault}, so the rows concerned are NaN")
 }

@@ -10,9 +10,11 @@ use crate::restoration::check_notes;
 use crate::{Attention, Gradients};
 
 /// The rows of one head that share an FP8 scale, or a packed tile of MXFP8 scales.
-const BLOCK_ROWS: usize = 128;
+pub(crate) const BLOCK_ROWS: usize = 128;
 pub(crate) const PACKED_BYTES: usize = 512;
 const MX_HEAD_DIM: usize = 128;
+/// The scales' shape follows from the data's, so a slice of that misleads.
+pub(crate) const CUT: &str = "If you have cut rows off quantised data, quantise it again";
 const AXES: [&str; 2] = ["the head dim", "the sequence"];
 
 /// The launch arguments' names: for FP8 those of each input, and for MXFP8 those of each axis.
@@ -20,8 +22,8 @@ macro_rules! names {
     ($($input:literal),*: $suffixes:tt) => { [$(names!(@one $input $suffixes)),*] };
     (@one $input:literal [$($suffix:literal),*]) => { [$(concat!($input, "_", $suffix)),*] };
 }
-const FP8: [[&str; 4]; 3] =
-    names!("q", "k", "v": ["scales", "sequence_stride", "head_stride", "block_stride"]);
+const FP8: [[&str; 4]; 4] =
+    names!("q", "k", "v", "restored": ["scales", "sequence_stride", "head_stride", "block_stride"]);
 const MX: [[&str; 2]; 4] = names!("q", "k", "v", "dout": ["head_dim_scales", "sequence_scales"]);
 
 /// The `e8m0` scales of an MXFP8 tensor, for products along one of its axes or both.
@@ -56,9 +58,9 @@ impl<'a> MxScales<'a> {
     pub(crate) fn check(&self, names: [&'static str; 2], side: Side, batch: usize) -> Result<()> {
         self.named(names).try_for_each(|(name, scales)| {
             let (kind, axis) = (Kind::of(scales, side, batch), usize::from(name == names[1]));
-            let [batch, heads, blocks] = kind.shape(side, batch);
+            let [batch, heads, blocks] = kind.shape(side, batch, true);
             checks::expect(name, scales, Dtype::E8m0, &[batch, heads, blocks, PACKED_BYTES])?;
-            if kind != Kind::Plain && (kind == Kind::MxAlongSequence) != (axis == 1) {
+            if kind != Kind::Plain && (kind == Kind::AlongSequence) != (axis == 1) {
                 let (found, wanted) = (AXES[1 - axis], AXES[axis]);
                 return Err(refuse(
                     name,
@@ -70,18 +72,9 @@ impl<'a> MxScales<'a> {
         })
     }
 
-    /// Those along the head dim have the centre, if there is one.
+    /// Those along the head dim have the centres, if there are any.
     pub(crate) fn notes(&self, side: Side, batch: usize) -> Notes<'a> {
         Notes::of(self.0[0].or(self.0[1]).expect("there is an axis"), side, batch)
-    }
-
-    /// The same check for a tensor other than the keys.
-    fn check_uncentred(&self, names: [&'static str; 2], side: Side, batch: usize) -> Result<()> {
-        self.check(names, side, batch)?;
-        match self.notes(side, batch).kind.is_centred() {
-            true => Err(refuse(names[0], "the tensor is centred, which only keys may be in MXFP8")),
-            false => Ok(()),
-        }
     }
 
     /// The tensor map of those along `axis`, which `name` must have.
@@ -102,7 +95,7 @@ pub(crate) enum Scales<'a> {
 
 impl<'a> Attention<'a> {
     /// Takes `q`, `k` and `v` in `e4m3` or `e5m2`, each times its `f32` scales. A negative one
-    /// gives NaN. The head dim is a multiple of 16, the output is `bf16`, and there is no backward pass.
+    /// is a fault that the device reports. The head dim is a multiple of 16, the output is `bf16`, and there is no backward pass.
     ///
     /// | Shape | A scale for |
     /// |---|---|
@@ -133,7 +126,13 @@ impl<'a> Gradients<'a> {
         match (&self.mxfp8_dout, problem.options().scales) {
             (Some((data, scales)), Some(Scales::Mx(_))) => {
                 problem.out.expect(("mxfp8_dout", data), Dtype::E4m3)?;
-                scales.check_uncentred(MX[3], problem.out, problem.batch)?;
+                scales.check(MX[3], problem.out, problem.batch)?;
+                if scales.notes(problem.out, problem.batch).kind > Kind::AlongSequence {
+                    return Err(refuse(
+                        "mxfp8_dout",
+                        "quantise it with `centre(false)`, and for no keys",
+                    ));
+                }
                 Ok(Vec::from_iter(scales.named(MX[3]).chain([("mxfp8_dout", data)])))
             }
             (None, Some(Scales::Mx(_))) => Err(refuse("mxfp8_dout", "MXFP8 inputs need it")),
@@ -191,30 +190,26 @@ impl<'a> Scales<'a> {
 
     pub fn tensors(&self) -> Vec<Named<'_>> {
         match self {
-            Self::Fp8(all) => Vec::from_iter(FP8.map(|names| names[0]).into_iter().zip(all)),
+            Self::Fp8(all) => Vec::from_iter(FP8.iter().map(|names| names[0]).zip(all)),
             Self::Mx(all) => all.iter().zip(MX).flat_map(|(it, names)| it.named(names)).collect(),
         }
     }
 
     pub fn check(&self, problem: &Problem) -> Result<()> {
         problem.q.expect_narrow("q", matches!(self, Self::Mx(_)))?;
-        if let (Self::Mx([q, k, v]), [queries, keys, _]) = (self, sides(problem)) {
-            q.check_uncentred(MX[0], queries, problem.batch)?;
-            k.check(MX[1], keys, problem.batch)?;
-            v.check_uncentred(MX[2], keys, problem.batch)?;
+        for (input, side) in sides(problem).into_iter().enumerate() {
+            match self {
+                Self::Fp8(all) => _ = strides(FP8[input][0], &all[input], side, problem.batch)?,
+                Self::Mx(all) => all[input].check(MX[input], side, problem.batch)?,
+            }
         }
         check_notes(self.notes(problem).map(|notes| notes.kind), problem.options().shared_q)
     }
 
-    pub fn notes(&self, problem: &Problem<'a>) -> [Notes<'a>; 3] {
-        let options = problem.options();
-        let offsets = [options.q_offsets, options.k_offsets, options.k_offsets];
-        std::array::from_fn(|input| {
-            let notes = match self {
-                Self::Fp8(all) => Notes::of(all[input], sides(problem)[input], problem.batch),
-                Self::Mx(all) => all[input].notes(sides(problem)[input], problem.batch),
-            };
-            notes.over(offsets[input].filter(|_| notes.side.batch.is_none()))
+    pub fn notes(&self, problem: &Problem) -> [Notes<'a>; 3] {
+        std::array::from_fn(|input| match self {
+            Self::Fp8(all) => Notes::of(all[input], sides(problem)[input], problem.batch),
+            Self::Mx(all) => all[input].notes(sides(problem)[input], problem.batch),
         })
     }
 
@@ -225,21 +220,30 @@ impl<'a> Scales<'a> {
         }
     }
 
-    pub fn forward_arguments(&self, problem: &Problem) -> Result<Vec<(&'static str, Arg<'a>)>> {
-        match self {
-            Self::Fp8(all) => {
+    /// With the scales of any queries that were `restored`. MXFP8's take the place of the others.
+    pub fn forward_arguments(
+        &self,
+        problem: &Problem,
+        restored: Option<Tensor<'a>>,
+    ) -> Result<Vec<(&'static str, Arg<'a>)>> {
+        match *self {
+            Self::Fp8([q, k, v]) => {
+                let [of_q, of_k, of_v] = sides(problem);
+                let restored = restored.map_or((q, of_q), |scales| (scales, problem.out));
                 let mut arguments = Vec::new();
-                for ((scales, [name, names @ ..]), side) in all.iter().zip(FP8).zip(sides(problem))
+                for ((scales, side), [name, names @ ..]) in
+                    [(q, of_q), (k, of_k), (v, of_v), restored].into_iter().zip(FP8)
                 {
-                    let strides = strides(name, scales, side, problem.batch)?;
-                    arguments.push((name, (*scales).into()));
+                    let strides = strides(name, &scales, side, problem.batch)?;
+                    arguments.push((name, scales.into()));
                     arguments.extend(names.into_iter().zip(strides.map(Arg::from)));
                 }
                 Ok(arguments)
             }
             Self::Mx([q, k, v]) => {
+                let q = restored.map_or(q, MxScales::along_head_dim);
                 let maps = [q.map(0, MX[0][0])?, k.map(0, MX[1][0])?, v.map(1, MX[2][1])?];
-                Ok(with_stand_ins(FP8.map(|names| names[0]).into_iter().zip(maps).collect()))
+                Ok(with_stand_ins(FP8.iter().map(|names| names[0]).zip(maps).collect()))
             }
         }
     }
@@ -276,7 +280,7 @@ fn sides(problem: &Problem) -> [Side; 3] {
 /// The steps from one FP8 scale to the next sequence's, head's and block's.
 pub(crate) fn strides(name: &str, scales: &Tensor, side: Side, batch: usize) -> Result<[i32; 3]> {
     let by_head = [side.batch.unwrap_or(batch), side.heads];
-    let by_block = Kind::of(scales, side, batch).shape(side, batch);
+    let by_block = Kind::of(scales, side, batch).shape(side, batch, false);
     checks::expect(name, scales, Dtype::F32, scales.shape())?;
     checks::contiguous(name, scales)?;
     let step = |extent: usize, step: usize| if extent > 1 { step as i32 } else { 0 };
@@ -292,7 +296,7 @@ pub(crate) fn strides(name: &str, scales: &Tensor, side: Side, batch: usize) -> 
         ref found => {
             let expected =
                 format!("expected shape [1], {by_head:?}, {by_block:?} or the quantiser's");
-            Err(refuse(name, format!("{expected}, found {found:?}")))
+            Err(refuse(name, format!("{expected}, found {found:?}. {CUT}")))
         }
     }
 }

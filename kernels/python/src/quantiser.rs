@@ -2,12 +2,11 @@
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use tlx_kernels::{Centre, MxScales, Quantiser};
+use tlx_kernels::{MxScales, Quantiser};
 use tlx_runtime::{Device as Card, Error, Result};
 
 use crate::attention::view;
 use crate::device::Site;
-use crate::options::bound;
 use crate::prepared::enqueue;
 use crate::tensor::{Contiguous, Fresh, RawTensor, Strided};
 use crate::tuning::Tuning;
@@ -16,29 +15,25 @@ use crate::tuning::Tuning;
 #[derive(FromPyObject)]
 pub struct Rounding {
     offsets: Option<Contiguous>,
-    q: Option<RawTensor>,
-    q_offsets: Option<Contiguous>,
     k: Option<Strided>,
-    k_scales: Option<RawTensor>,
+    k_scales: Option<Contiguous>,
     along: Option<PyBackedStr>,
-    centre: Option<PyBackedStr>,
-    window_left: Option<i64>,
+    side: Option<PyBackedStr>,
+    centre: bool,
     seed: Option<u32>,
     sm_margin: u32,
 }
 
 impl Rounding {
     fn quantiser<'a>(&'a self, device: &Card, x: &'a RawTensor) -> Result<Quantiser<'a>> {
-        let mut quantiser = Quantiser::new(view(device, "x", x)?).sm_margin(self.sm_margin);
+        let mut quantiser =
+            Quantiser::new(view(device, "x", x)?).centre(self.centre).sm_margin(self.sm_margin);
         if let Some(offsets) = &self.offsets {
-            quantiser = quantiser.offsets(view(device, "offsets", offsets)?);
-        }
-        if let Some(centre) = &self.centre {
-            quantiser = quantiser.centre(if centre == "keys" { Centre::Keys } else { Centre::Any });
-        }
-        if let (Some(q), Some(left)) = (&self.q, self.window_left) {
-            let offsets = self.q_offsets.as_ref().map(|it| view(device, "q_offsets", it));
-            quantiser = quantiser.window(view(device, "q", q)?, offsets.transpose()?, bound(left));
+            quantiser = match self.side.as_deref() {
+                Some("q") => quantiser.q_offsets(view(device, "q_offsets", offsets)?),
+                Some(_) => quantiser.k_offsets(view(device, "k_offsets", offsets)?),
+                None => quantiser.offsets(view(device, "offsets", offsets)?),
+            };
         }
         if let Some(seed) = self.seed {
             quantiser = quantiser.rotate(seed);

@@ -1,8 +1,11 @@
 """FP8 and MXFP8 attention, and their quantisers."""
 
+import contextlib
 import io
+import itertools
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import pytest
@@ -83,22 +86,22 @@ def normal(device, *lengths, head_dim=128):
     return [torch.randn(1, rows, 1, head_dim).to(device, torch.bfloat16) for rows in lengths]
 
 
-def quantised(attend, **inputs):
+def quantised(attend, centre=True, **inputs):
     """The arguments that pass these inputs as the quantisers round them by default."""
     arguments = {}
     for name, (x, offsets) in inputs.items():
         along = "sequence" if name == "v" else "head_dim"
         is_mx = attend is mxfp8_attention
-        pair = quantise_mxfp8(x, offsets, along=along) if is_mx else quantise_fp8(x, offsets)
-        arguments[name], arguments[f"{name}_descale"] = pair
+        quantise = partial(quantise_mxfp8, along=along) if is_mx else quantise_fp8
+        arguments[name], arguments[f"{name}_descale"] = quantise(x, offsets, centre=centre)
     return arguments
 
 
-def block_keys(device: str, head_dim: int) -> int:
+def constants(device: str, head_dim: int) -> dict[str, int]:
     tensor = torch.empty(1, device=device)
     shipped = {it.name: it.constants for it in tlx_kernels._native.shipped_kernels(tensor)}
     widest = max(2 ** math.ceil(math.log2(head_dim)), 64)
-    return shipped[f"fp8_forward_e4m3_d{widest}"]["block_rows"]
+    return shipped[f"fp8_forward_e4m3_d{widest}"]
 
 
 @pytest.mark.parametrize(
@@ -116,8 +119,8 @@ def block_keys(device: str, head_dim: int) -> int:
 def test_fp8_matches_the_reference(
     device: str, name: str, head_dim: int, dtype: torch.dtype
 ) -> None:
-    case, keys = CASES[name], block_keys(device, head_dim)
-    assert_within(checks.check_forward(case, case.inputs(head_dim, device), dtype=dtype, keys=keys))
+    case, how = CASES[name], {"dtype": dtype, "constants": constants(device, head_dim)}
+    assert_within(checks.check_forward(case, case.inputs(head_dim, device), **how))
 
 
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
@@ -126,7 +129,7 @@ def test_fp8_sums_long_rows_in_parts(device: str, head_dim: int) -> None:
     case = Case(Batch([9, 9], 1, True), Batch([2400, 1100], 1, True))
     q, k, v = case.inputs(head_dim, device)
     k[:200] *= 4
-    assert_within(checks.check_forward(case, (q, k, v + 1), keys=block_keys(device, head_dim)))
+    assert_within(checks.check_forward(case, (q, k, v + 1), constants=constants(device, head_dim)))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -265,10 +268,9 @@ def test_sums_do_not_drift_over_16k_keys_on_a_gpu(head_dim: int) -> None:
 @needs_gpu
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_more_tiles_than_multiprocessors_on_a_gpu(head_dim: int) -> None:
-    keys = block_keys("cuda", head_dim)
     for _, case in checks.cases(size=5, heads=24):
         inputs = case.inputs(head_dim, "cuda")
-        assert_within(checks.check_forward(case, inputs, keys=keys))
+        assert_within(checks.check_forward(case, inputs, constants=constants("cuda", head_dim)))
         assert_within(checks.check_fp8_quantiser(case.keys, inputs[2], seed=1))
 
 
@@ -339,6 +341,139 @@ def test_what_all_values_share_cancels_in_the_gradients(blackwell, kind):
     assert max(errors) < 0.1, errors
 
 
+def offset(x, *runs):
+    """`x` with 100 added to four channels in each run of rows, and to other ones in each."""
+    x = x.clone()
+    for index, rows in enumerate(runs):
+        x[:, rows, :, 4 * index : 4 * index + 4] += 100
+    return x
+
+
+def gradient_errors(inputs, **mask):
+    """Of `dq`, `dk` and `dv` in MXFP8, through the output and the LSE."""
+    leaves, wide = ([x.to(to).requires_grad_() for x in inputs] for to in (torch.bfloat16, float))
+    window = mask.get("window", (None, None))
+    outputs = mxfp8_attention(*leaves, causal=True, window_size=window, return_lse=True)
+    upstream = [torch.randn_like(outputs[0]), torch.zeros_like(outputs[1])]
+    upstream[0][:, : mask.get("first", 0)] = 0
+    found = torch.autograd.grad(outputs, leaves, upstream)
+    exact = _reference.dense(*wide, causal=True, window=window)
+    exact = torch.autograd.grad(exact, wide, [it.double() for it in upstream])
+    return [relative_error(*pair) for pair in zip(found, exact, strict=True)]
+
+
+# The rows that share offsets. None changes within 32 rows of those from 230 on.
+RUNS = {
+    "first": [slice(0, 64)],
+    "later": [slice(64, None)],
+    "within a block": [slice(0, 170), slice(170, None)],
+    "four": [slice(0, 40), slice(40, 128), slice(128, 190), slice(190, None)],
+}
+
+
+@pytest.mark.parametrize("runs", RUNS)
+def test_offsets_that_change_behind_a_window(kernel, runs):
+    attend, device = kernel
+    q, k, v = normal(device, 70, 300, 300)
+    k, v = offset(k, *RUNS[runs]), offset(v, *RUNS[runs]) if attend is fp8_attention else v
+    case = Case(Batch([70], 1, False), Batch([300], 1, False), window=(32, 0))
+    for inputs in {"k": k, "v": v}, quantised(attend, k=(k, None), v=(v, None)):
+        out, lse = attend(q, **inputs, **case.options(device))
+        # The values' other channels must be as good as ever.
+        assert_within(checks.judge_outputs(case, (q, k, v[..., 16:]), out[..., 16:], lse))
+        assert error(out, q, k, v, window=(32, 0)) < 0.07
+
+
+@pytest.mark.parametrize("runs", RUNS)
+def test_gradients_of_offsets_that_change_behind_a_window(blackwell, runs):
+    q, k, v = normal(blackwell, 300, 300, 300)
+    inputs = q, offset(k, *RUNS[runs]), offset(v, *RUNS[runs]) / 8
+    assert max(errors := gradient_errors(inputs, window=(32, 0), first=230)) < 0.1, errors
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_rows_that_see_several_centres(blackwell, deterministic):
+    """The queries are exact, and weigh the offsets so little that each run of keys counts."""
+    case = Case(Batch([300], 2, False), Batch([300], 1, False), causal=True)
+    q, k, v = (side.random(128, blackwell) for side in (case.queries, case.keys, case.keys))
+    q[..., :8] /= 32
+    q = fp8.through_mx(q[0])[None].bfloat16()
+    k, v = (offset(x, slice(1, 100), slice(170, None)) for x in (k, v))
+    assert_within(checks.check_backward(case, (q, k, v), deterministic))
+
+
+def test_weights_on_several_centres(kernel):
+    attend, device = kernel
+    q, k, v = normal(device, 300, 300, 300)
+    q[..., :8] /= 32
+    k, v = (offset(x, slice(1, 100), slice(170, None)) for x in (k, v))
+    apart = (
+        {"k": k, "v": v}
+        if attend is mxfp8_attention
+        else quantised(attend, k=(k, None), v=(v, None))
+    )
+    out = attend(q, **apart, causal=True)
+    for channels in slice(0, 8), slice(8, None):
+        assert error(out[..., channels], q, k, v[..., channels], causal=True) < 0.06
+
+
+def test_tokens_that_repeat_are_no_offsets(device):
+    q, k, v = normal(device, 8, 896, 896)
+    for last in range(127, 896, 128):
+        k[:, last - 28 : last : 7] = k[:, last]
+    assert error(fp8_attention(q, k, v), q, k, v) < 0.07
+    assert not Batch([896], 1, False).centres(k, quantise_fp8(k)[1])[0].any()
+
+
+def test_more_offsets_than_centres_are_reported(kernel):
+    attend, device = kernel
+    q, k, v = normal(device, 8, 640, 640)
+    k = offset(k, *(slice(first, first + 128) for first in range(0, 640, 128)))
+    assert_reported(attend(q, k, v), "`k_descale` of an earlier call.*more large offsets")
+
+
+@pytest.mark.parametrize("first", [0, 1, 100])
+def test_offsets_in_blocks_that_are_not_chosen(device, first):
+    """The first block is zeros, or lacks the others' offsets, or alone has some."""
+    q, k, v = normal(device, 300, 300, 300)
+    k = offset(k, slice(0, 128) if first == 100 else slice(128, None))
+    k[:, :128] *= min(first, 1)
+    blocks = torch.tensor([[[[False, True, True]] * 3]], device=device)
+    assert error(fp8_attention(q, k, v, blocks=blocks), q, k[:, 128:], v[:, 128:]) < 0.07
+
+
+def test_values_that_a_window_hides_have_an_offset(device):
+    q, k, v = normal(device, 300, 300, 300)
+    v[:, :64] += 50
+    out = fp8_attention(q, k, **quantised(fp8_attention, v=(v, None)), window_size=(32, 0))
+    assert error(out[:, 96:], q[:, 96:], k, v, window=(32, 0)) < 0.06
+
+
+@pytest.mark.parametrize("runs", [[slice(None)], [slice(1, 170), slice(170, None)]])
+def test_a_soft_cap_sees_the_true_scores(device, runs):
+    q, k, v = normal(device, 300, 300, 300)
+    k = offset(k, *runs)
+    out, lse = fp8_attention(q, k, v, causal=True, softcap=50.0, return_lse=True)
+    exact = _reference.dense(q.double(), k.double(), v.double(), causal=True, softcap=50.0)
+    assert relative_error(out, exact[0]) < 0.06
+    assert distance(lse, exact[1]) < 0.03
+
+
+@pytest.mark.parametrize("shift", [3, 10, 30])
+def test_gradients_with_offset_values(blackwell, shift):
+    q, k, v = normal(blackwell, 300, 300, 300)
+    assert max(errors := gradient_errors((q, k, v + shift))) < 0.1, errors
+
+
+@pytest.mark.parametrize("scale", [-0.1, 0.0])
+def test_a_scale_below_0_with_centred_queries(device, scale):
+    q, k, v = normal(device, 70, 200, 200)
+    q[..., 8:12] += 8
+    k = offset(k, slice(None))
+    out = fp8_attention(**quantised(fp8_attention, q=(q, None)), k=k, v=v, softmax_scale=scale)
+    assert error(out, q, k, v, scale=scale) < 0.1
+
+
 @pytest.mark.parametrize("tokens", [10, 20, 40])
 def test_padding_does_not_move_the_centre(kernel, tokens):
     attend, device = kernel
@@ -399,9 +534,8 @@ def test_many_small_weights_reach_the_output(kernel, lead, leader):
     exact = _reference.dense(q.double(), k.double(), v.double(), scale=1.0)[0]
     bound = 0.07 * distance(exact, 0 * exact)
     assert distance(attend(q, k, v, 1.0), exact) < bound
-    # With centred values, the output is rounded to bfloat16 before their centre of 1 is added.
     apart = attend(q, **quantised(attend, k=(k, None), v=(v, None)), softmax_scale=1.0)
-    assert distance(apart, exact) < bound + 2**-9
+    assert distance(apart, exact) < bound
 
 
 @pytest.mark.parametrize(("row", "size"), [(5, 1e4), (1000, 1e4), (2047, 1e4), (1900, 1e3)])
@@ -424,8 +558,10 @@ def test_values_of_any_size_beside_blocks_of_zeros(device, size, zeroed):
     assert error(out, q, k, v) < 0.07 or (size > 1e8 and not out.isfinite().any())
 
 
-@pytest.mark.parametrize("seeds", [(None, 5), (5, None), (5, 6), (5, 5)])
-@pytest.mark.parametrize("centre", [True, False])
+@pytest.mark.parametrize(
+    ("seeds", "centre"),
+    [((5, None), True), *itertools.product([(None, 5), (5, 6), (5, 5)], [True, False])],
+)
 def test_queries_follow_the_rotation_of_the_keys(device, seeds, centre):
     q, k, v = normal(device, 70, 200, 200, head_dim=64)
     k8, of_k = quantise_fp8(k, rotation_seed=seeds[1], centre=centre)
@@ -441,6 +577,7 @@ def test_data_that_cannot_be_used_rightly_is_refused():
     rows, columns = quantise_mxfp8(x), quantise_mxfp8(x, along="sequence")
     for attend, pairs, pattern in [
         (fp8_attention, {"q": plain, "k": rotated}, "`q_descale`.*`k` is rotated"),
+        (fp8_attention, {"q": rotated, "k": plain}, "`k_descale`.*`q` is rotated"),
         (fp8_attention, {"v": rotated}, "`v_descale`.*`v` is rotated"),
         (mxfp8_attention, {"v": rows}, "`v_descale`.*not along the sequence"),
         (mxfp8_attention, {"v": quantise_mxfp8(x, centre=False)}, "`v_descale`.*not along the seq"),
@@ -454,28 +591,52 @@ def test_data_that_cannot_be_used_rightly_is_refused():
             attend(**arguments)
 
 
-def test_keys_that_were_quantised_under_other_offsets(kernel):
-    attend, device = kernel
-    q, k, v = (x[0] for x in normal(device, 300, 300, 300))
-    written, used = (torch.tensor([0, at, 300], device=device).int() for at in (200, 100))
-    keys = quantised(attend, k=(k, written))
-    assert attend(q, v=v, **keys, cu_seqlens_q=used, cu_seqlens_k=used).isnan().all()
-    with pytest.raises(ValueError, match=r"`k_descale` of an earlier call.*these offsets"):
+def assert_reported(out, pattern):
+    assert out.isnan().all()
+    with pytest.raises(ValueError, match=pattern):
         tlx_kernels.synchronize()
 
 
-def test_scales_that_are_not_what_they_seem_give_nan(device):
-    """Negative ones, and those of a longer tensor whose shape passes for that of notes."""
+@pytest.mark.parametrize("name", "qkv")
+@pytest.mark.parametrize("centre", [True, False])
+def test_data_that_was_quantised_under_other_offsets(kernel, name, centre):
+    attend, device = kernel
+    x = normal(device, 300)[0][0]
+    written, used = (int32([0, at, 300], device) for at in (200, 100))
+    arguments = dict.fromkeys("qkv", x) | quantised(attend, centre, **{name: (x, written)})
+    out = attend(**arguments, cu_seqlens_q=used, cu_seqlens_k=used)
+    assert_reported(out, f"`{name}_descale` of an earlier call.*these offsets")
+
+
+@pytest.mark.parametrize("name", "qkv")
+def test_scales_that_are_not_what_they_seem(device, name):
+    """Negative ones, those of a longer tensor that pass for notes, and those of a slice."""
     [x] = normal(device, 8, head_dim=64)
-    data, scales = quantise_fp8(x)
-    for name in "qkv":
-        arguments, descale = dict.fromkeys("qkv", x) | {name: data}, f"{name}_descale"
-        assert fp8_attention(**arguments, **{descale: -torch.ones(1, device=device)}).isnan().all()
-        assert fp8_attention(**arguments, **{descale: torch.ones_like(scales)}).isnan().all()
-        # Queries with notes are dequantised first, so only their NaN tells.
-        if name != "q":
-            with pytest.raises(ValueError, match=f"`{descale}` of an earlier call"):
-                tlx_kernels.synchronize()
+    (data, scales), descale = quantise_fp8(x), f"{name}_descale"
+    for rows, given, reason in [
+        (8, -torch.ones(1, device=device), "negative"),
+        (8, torch.ones_like(scales), "these rows"),
+        (5, scales, "these rows"),
+    ]:
+        arguments = dict.fromkeys("qkv", x[:, -rows:]) | {name: data[:, -rows:], descale: given}
+        assert_reported(fp8_attention(**arguments), f"`{descale}` of an earlier call.*{reason}")
+
+
+@pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
+def test_bad_offsets_are_named(kernel, name):
+    attend, device = kernel
+    x, offsets = normal(device, 30)[0][0], int32([0, 10, 30], device)
+    arguments = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, name: offsets + 1}
+
+    def call_and_wait():
+        attend(x, x, x, **arguments)
+        tlx_kernels.synchronize()
+
+    with pytest.raises(ValueError, match=f"`{name}`.*overruns"):
+        call_and_wait()
+    # The later kernels of that call may have complained too.
+    with contextlib.suppress(ValueError):
+        tlx_kernels.synchronize()
 
 
 @pytest.mark.usefixtures("simulator")
@@ -532,7 +693,7 @@ def test_refusals_name_the_argument() -> None:
         ("`v_descale`.*f32", lambda: fp8_attention(x, x, data, v_descale=scales)),
         ("`v` of `fp8_attention`.*mxfp8_attention", lambda: fp8_attention(x, x, leaf)),
         ("`cu_seqlens_k`", lambda: fp8_attention(x, x[0], x[0], cu_seqlens_k=torch.zeros(2))),
-        ("`q` of `mxfp8_attention`.*128", lambda: mxfp8_attention(*[x[..., :64]] * 3)),
+        ("`k` of `mxfp8_attention`.*128", lambda: mxfp8_attention(*[x[..., :64]] * 3)),
         ("`k_descale`.*quantise_mxfp8", lambda: mxfp8_attention(x, data, x)),
         ("`v_descale`.*shape", lambda: mxfp8_attention(x, x, data, v_descale=scales[..., :4])),
         ("`q` of `mxfp8_attention`.*backward", lambda: mxfp8_attention(leaf, x, data)),

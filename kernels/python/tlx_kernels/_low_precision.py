@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from . import _notes
 from ._arguments import Window, flag
 from ._block_mask import expect_whole_blocks
 from ._call import FLASH_NAMES, Result, check, lengths, usual_options
@@ -16,7 +15,7 @@ from ._errors import FUNCTION, about, expect_tensor, expect_unnested, refusing_a
 from ._operator import Tensors, prepared
 from ._options import Options
 from ._passes import attend, forward
-from ._quantise import FP8_TYPES, Rounding, dequantise, quantise
+from ._quantise import FP8_TYPES, Rounding, quantise
 
 _DTYPES = [torch.bfloat16, *FP8_TYPES]
 _SCALES = ("q_scales", "k_scales", "v_scales")
@@ -53,13 +52,14 @@ def fp8_attention(
 
     Each input is bfloat16, which `quantise_fp8` rounds, or is already `float8_e4m3fn` or
     `float8_e5m2`; those must have one type. The head dim is a multiple of 16 up to 256. Keys are
-    centred before they are rounded, and the LSE is that of the keys as they were.
+    centred before they are rounded, and all results are those of the keys as they were.
 
     Args:
         q: `[batch, q_len, heads, head_dim]`, or `[tokens, heads, head_dim]` with `cu_seqlens_q`.
         k: `[batch, k_len, kv_heads, head_dim]`, or the like with `cu_seqlens_k`.
         v: Shaped like `k`.
-        softmax_scale: As for `flash_attn_func`, like `causal`, `window_size` and `sm_margin`.
+        softmax_scale: As for `flash_attn_func`, like `causal`, `window_size`, `softcap` and
+            `sm_margin`.
         cu_seqlens_q: int32 `[batch + 1]`: where each sequence starts, and where the last ends.
         cu_seqlens_k: The same for `k` and `v`.
         q_descale: What an FP8 `q` is multiplied by, in float32: one number, `[batch, heads]`, or
@@ -70,8 +70,6 @@ def fp8_attention(
             each head that gains by it. That needs a bfloat16 `k`, and a head dim of 64, 128 or 256.
             If `quantise_fp8` has rotated `k`, `q` follows it in any case.
         return_lse: Returns `(out, lse)`.
-        softcap: As for `flash_attn_func`. A cap changes when the scores shift, so it takes only an
-            FP8 `k` that is not centred, as from `quantise_fp8(k, centre=False)`.
         blocks: As for `block_sparse_attention`, like `block_size` and `max_seqlen_k`.
 
     Returns:
@@ -178,30 +176,19 @@ def _infer(inputs: Tensors, options: Options, incoherent: bool) -> Tensors:
     """The forward pass, after rounding each input that has no scales."""
     check(inputs, options)
     (q, k, v), of_q, of_k, of_v = inputs, options.q_scales, options.k_scales, options.v_scales
-    # Queries that were centred or rotated go back to bfloat16, to be rounded as the keys need.
-    q_has_notes = of_q is not None and any(_notes.describe(q, options.q_offsets, of_q))
-    is_centred, is_rotated = _notes.describe(k, options.k_offsets, of_k)
-    if not (q_has_notes or is_centred or of_q is None or of_k is None or of_v is None):
-        return attend(inputs, options)
-
-    forward.expect_operands(inputs, options)
-    dtype = next((x.dtype for x in inputs if x.dtype in FP8_TYPES), FP8_TYPES[0])
-    along_rows, along_columns = ("head_dim", "sequence") if options.is_mx else (None, None)
-    if q_has_notes:
-        q, of_q = _unrounded(q, options), None
-    if of_k is None:
-        rotates = incoherent and of_q is None and q.dim() > 0 and q.shape[-1] in (64, 128, 256)
-        how = {"seed": 0 if rotates else None, **_centring(q, options)}
-        k, of_k = _round("k", k, options, dtype=dtype, along=along_rows, **how)
-        is_centred, is_rotated = _notes.describe(k, options.k_offsets, of_k)
-    # The LSE needs the scores of the queries with the keys' centre.
-    unrounded_q = None if not is_centred else q if of_q is None else _unrounded(q, options)
-    if of_q is None:
-        keys = {"k": k, "k_scales": of_k} if is_rotated else {}
-        q, of_q = _round("q", q, options, dtype=dtype, along=along_rows, **keys)
-    if of_v is None:
-        v, of_v = _round("v", v, options, dtype=dtype, along=along_columns)
-    options = options._replace(q_scales=of_q, k_scales=of_k, v_scales=of_v, unrounded_q=unrounded_q)
+    if of_q is None or of_k is None or of_v is None:
+        forward.expect_operands(inputs, options)
+        dtype = next((x.dtype for x in inputs if x.dtype in FP8_TYPES), FP8_TYPES[0])
+        rows, columns = ("head_dim", "sequence") if options.is_mx else (None, None)
+        if of_k is None:
+            rotates = incoherent and of_q is None and q.dim() > 0 and q.shape[-1] in (64, 128, 256)
+            seed = 0 if rotates else None
+            k, of_k = _round("k", k, options, dtype=dtype, along=rows, centre=True, seed=seed)
+        if of_q is None:
+            q, of_q = _round("q", q, options, dtype=dtype, along=rows, k=k, k_scales=of_k)
+        if of_v is None:
+            v, of_v = _round("v", v, options, dtype=dtype, along=columns)
+        options = options._replace(q_scales=of_q, k_scales=of_k, v_scales=of_v)
     return attend((q, k, v), options)
 
 
@@ -210,43 +197,21 @@ def _train(inputs: Tensors, options: Options) -> Tensors:
     check(inputs, options)
     forward.expect_operands(inputs, options)
     q, k, v = inputs
-    q8, q_by_rows, q_by_columns = _round("q", q, options, along="both")
-    k8, k_by_rows, k_by_columns = _round("k", k, options, along="both", **_centring(q, options))
-    v8, v_by_rows, v_by_columns = _round("v", v, options, along="both")
+    k8, k_by_rows, k_by_columns = _round("k", k, options, along="both", centre=True)
+    q8, q_by_rows, q_by_columns = _round("q", q, options, along="both", k=k8, k_scales=k_by_rows)
+    v8, v_by_rows, v_by_columns = _round("v", v, options, along="both", centre=True)
     options = options._replace(
         q_scales=q_by_rows,
         k_scales=k_by_rows,
         v_scales=v_by_columns,
-        unrounded_q=q.detach(),
         rounded=[q8, k8, v8],
         transposed_scales=[q_by_columns, k_by_columns, v_by_rows],
     )
-    return attend(inputs, options)[:2]
-
-
-def _centring(q: Tensor, options: Options) -> dict[str, Any]:
-    """The fields of the keys' `Rounding`. Softmax ignores a shift of the scores; a cap does not."""
-    if options.soft_cap is not None:
-        reason = (
-            "keys cannot be centred under a cap, and FP8 drowns those with large offsets; use "
-            "`flash_attn_func`, or pass `quantise_fp8(k, centre=False)` if yours have none"
-        )
-        raise unsupported(FUNCTION, "soft_cap", reason)
-    if (left := options.window_left) is None:
-        return {"centre": "keys"}
-    return {"centre": "keys", "q": q.detach(), "q_offsets": options.q_offsets, "window_left": left}
+    return attend(inputs, options)
 
 
 def _round(name: str, x: Tensor, options: Options, **how: Any) -> Tensors:  # noqa: ANN401
     """Quantises the input `name` over its own side's offsets."""
     side, offsets = ("q", options.q_offsets) if name == "q" else ("k", options.k_offsets)
-    with refusing_as(FUNCTION, {"x": name, "offsets": f"{side}_offsets"}):
-        return quantise([x], Rounding(offsets, sm_margin=options.sm_margin, **how))
-
-
-def _unrounded(q: Tensor, options: Options) -> Tensor:
-    assert options.q_scales is not None
-    names = {"x": "q", "data": "q", "scales": "q_scales", "offsets": "q_offsets"}
-    with refusing_as(FUNCTION, names):
-        rounding = Rounding(options.q_offsets, sm_margin=options.sm_margin)
-        return dequantise([q, options.q_scales], rounding)[0]
+    with refusing_as(FUNCTION, {"x": name}):
+        return quantise([x], Rounding(offsets, side=side, sm_margin=options.sm_margin, **how))

@@ -1,45 +1,27 @@
-"""The shapes of the quantisers' scales, which tell what their notes hold.
+"""The shapes of the quantisers' scales, with room for their notes.
 
-The native half has the same rules, and refuses a shape that breaks them. These serve where it
-cannot be asked, as under `torch.compile`.
+The native half has the same rule, and refuses a shape that breaks it. This serves where it cannot
+be asked, as under `torch.compile`.
 """
 
 from torch import Tensor
 
-_BLOCK_ROWS = 128
-PACKED_BYTES = 512
-
-# The lengths of MXFP8's records. No caller sees squares, so they need no note of their axes.
-MX_LENGTHS = {"head_dim": [1], "sequence": [2], "both": [0, 0]}
-MX_CENTRED = 3
+PLAIN, SEALED, ALONG_SEQUENCE, CENTRED, ROTATED, FOR_KEYS = range(6)
 
 
-def fp8_length(x: Tensor, *, centred: bool, rotated: bool, for_keys: bool = False) -> int:
-    """That of a record of FP8's notes on `x`."""
-    vectors = int(centred) + int(rotated)
-    return 2 + int(rotated) + int(for_keys) + vectors * x.shape[-1] if vectors and x.dim() else 0
-
-
-def shape(x: Tensor, offsets: Tensor | None, length: int) -> tuple[int, ...]:
-    """`[batch, heads, blocks and notes]`, for records of this `length`."""
-    extents = (*x.shape,)
-    if len(extents) != (4 if offsets is None else 3):
+def shape(x: Tensor, offsets: Tensor | None, kind: int, is_mx: bool = False) -> tuple[int, ...]:
+    """`[batch, heads, blocks and notes]`, and for MXFP8 the bytes of each."""
+    if x.dim() != (4 if offsets is None else 3):
         return (0,)
-    rows, heads = extents[-3], extents[-2]
+    *batch, rows, heads, head_dim = x.shape
     if offsets is None:
-        return extents[0], heads, (rows + _BLOCK_ROWS - 1) // _BLOCK_ROWS + length
-    sequences = offsets.numel() - 1
-    return 1, heads, rows // _BLOCK_ROWS + sequences + 2 + max(sequences, 1) * length
-
-
-def describe(data: Tensor, offsets: Tensor | None, scales: Tensor | None) -> tuple[bool, bool]:
-    """Whether `data` is centred, and whether it is rotated."""
-    found = () if scales is None else (*scales.shape,)
-    if len(found) < 3 or found[:3] == shape(data, offsets, 0):
-        return False, False
-    if len(found) == 4:
-        return bool(found[:3] == shape(data, offsets, MX_CENTRED)), False
-    for centred, rotated in (True, False), (False, True), (True, True):
-        if found == shape(data, offsets, fp8_length(data, centred=centred, rotated=rotated)):
-            return centred, rotated
-    return False, False
+        blocks, records = (rows + 127) // 128, 1
+    else:
+        blocks, records = rows // 128 + offsets.numel() + 1, max(offsets.numel() - 1, 1)
+    words = 0 if kind == PLAIN else blocks
+    if kind >= CENTRED:
+        words += 16 * blocks + records * (16 + 4 * head_dim + kind - CENTRED)
+    if kind == FOR_KEYS:
+        words += 512 * blocks
+    notes = ((words + 127) // 128 + kind + blocks, 512) if is_mx else (words + blocks,)
+    return *(batch or [1]), heads, *notes

@@ -18,18 +18,15 @@ class Rounding(NamedTuple):
     """The operators' schema is made from these fields, and the native half reads them by name."""
 
     offsets: Tensor | None = None
-    q: Tensor | None = None
-    """With `window_left`, the keys' centre comes from the first that these queries see."""
-    q_offsets: Tensor | None = None
     k: Tensor | None = None
-    """Rotated keys, whose rotation the queries that are being rounded must follow."""
+    """The keys for which these queries are rounded."""
     k_scales: Tensor | None = None
     dtype: torch.dtype = FP8_TYPES[0]
     along: str | None = None
     """`None` for FP8. MXFP8 has `"head_dim"`, `"sequence"`, or `"both"` for squares of 32."""
-    centre: str | None = None
-    """What is centred: `"keys"`, or `"any"` input."""
-    window_left: int | None = None
+    side: str | None = None
+    """`"q"` or `"k"`, if errors are to name the offsets as attention's do."""
+    centre: bool = False
     seed: int | None = None
     sm_margin: int = 0
 
@@ -53,14 +50,14 @@ def quantise_fp8(
         rotation_seed: From 0 to 2^32 - 1. It first multiplies each row by random signs and the
             orthonormal Hadamard matrix, which spreads outliers. It is for `k`: attention then
             rotates `q` to match. The head dim must be 64, 128 or 256.
-        centre: Takes off what the rows of a sequence have in common, as keys need. Without that
-            and a rotation, the data times its scales is `x`.
+        centre: Takes large offsets off the rows that share them, as keys need. Without that and a
+            rotation, the data times its scales is `x`.
 
     Returns:
         The data, shaped like `x`, and its float32 scales `[batch, heads, blocks]`. With
         `cu_seqlens` they have a batch of 1, in which the blocks of sequence `b` start at
-        `cu_seqlens[b] // 128 + b + 1`. Behind the blocks, that axis has notes of the centre and the
-        rotation, which attention needs. Neither tensor has a gradient.
+        `cu_seqlens[b] // 128 + b + 1`. Behind the blocks, that axis has notes of the centres and
+        the rotation, which attention needs. Neither tensor has a gradient.
     """
     with refusing_as("quantise_fp8", _NAMES):
         _check(x, cu_seqlens)
@@ -70,8 +67,8 @@ def quantise_fp8(
             rotation_seed = integer(FUNCTION, "rotation_seed", rotation_seed)
         if rotation_seed is not None and not 0 <= rotation_seed < 2**32:
             raise bad_number(FUNCTION, "rotation_seed", rotation_seed, "is not from 0 to 2^32 - 1")
-        centred = "any" if flag(FUNCTION, "centre", centre) else None
-        rounding = Rounding(cu_seqlens, dtype=dtype, centre=centred, seed=rotation_seed)
+        centre = flag(FUNCTION, "centre", centre)
+        rounding = Rounding(cu_seqlens, dtype=dtype, centre=centre, seed=rotation_seed)
         data, scales = quantise([x], rounding)
         return data, scales
 
@@ -103,8 +100,8 @@ def quantise_mxfp8(
         if along not in ("head_dim", "sequence"):
             reason = f'expected "head_dim" or "sequence", found {along!r}'
             raise ValueError(about(FUNCTION, "along", reason))
-        centred = "keys" if flag(FUNCTION, "centre", centre) and along == "head_dim" else None
-        data, scales = quantise([x], Rounding(cu_seqlens, along=along, centre=centred))
+        centre = flag(FUNCTION, "centre", centre)
+        data, scales = quantise([x], Rounding(cu_seqlens, along=along, centre=centre))
         return data, scales
 
 
@@ -116,17 +113,19 @@ def _check(x: Tensor, offsets: Tensor | None) -> None:
 
 def _new_rounded(inputs: Tensors, rounding: Rounding) -> Tensors:
     """The data and its scales, and for squares their scales along the sequence too."""
-    [x], is_centred = inputs, rounding.centre is not None
-    data = x.new_empty(x.shape, dtype=rounding.dtype)
-    if rounding.along is None:
-        for_keys = rounding.k is not None
-        rotated = for_keys or rounding.seed is not None
-        length = _notes.fp8_length(x, centred=is_centred, rotated=rotated, for_keys=for_keys)
-        return data, x.new_empty(_notes.shape(x, rounding.offsets, length), dtype=torch.float32)
-    first, *rest = _notes.MX_LENGTHS[rounding.along]
-    lengths = (_notes.MX_CENTRED if is_centred else first, *rest)
-    shapes = [(*_notes.shape(x, rounding.offsets, it), _notes.PACKED_BYTES) for it in lengths]
-    return data, *[x.new_empty(shape, dtype=torch.float8_e8m0fnu) for shape in shapes]
+    [x], along = inputs, rounding.along
+    kind = _notes.SEALED if along or rounding.offsets is not None else _notes.PLAIN
+    if rounding.k is not None:
+        kind = _notes.FOR_KEYS
+    elif rounding.seed is not None or rounding.centre:
+        kind = _notes.CENTRED if rounding.seed is None else _notes.ROTATED
+    # No caller sees squares, so their second scales need no notes.
+    kinds = {"sequence": [_notes.ALONG_SEQUENCE], "both": [kind, _notes.PLAIN]}.get(along or "")
+    shapes = [_notes.shape(x, rounding.offsets, it, bool(along)) for it in kinds or [kind]]
+    scales = [
+        x.new_empty(it, dtype=torch.float8_e8m0fnu if along else torch.float) for it in shapes
+    ]
+    return x.new_empty(x.shape, dtype=rounding.dtype), *scales
 
 
 def _new_unrounded(inputs: Tensors, rounding: Rounding) -> Tensors:

@@ -6,9 +6,9 @@
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use tlx_check::{Arguments, At, Fenced, Model};
-use tlx_kernels::{Attention, Blocks, Centre, MxScales, Quantiser, Variant};
+use tlx_kernels::{Attention, Blocks, MxScales, Quantiser, Variant};
 use tlx_reference::{Attention as Problem, Layout, Precision};
-use tlx_runtime::{Arch, Buffer, Device, Element, Error, Result, Tensor, bf16, e4m3, e8m0};
+use tlx_runtime::{Arch, Buffer, Device, Element, Result, Tensor, bf16, e4m3, e8m0};
 use tlx_tests::{Target, on_each_target};
 
 use crate::{models, problem, variant};
@@ -86,7 +86,7 @@ impl Case {
             *case.numbers(input) =
                 (0..shape.iter().product()).map(|_| random_e4m3(&mut rng).0).collect();
             let (x, offsets) = case.in_bf16(input);
-            let quantiser = Quantiser::new(x).offsets(offsets);
+            let quantiser = Quantiser::new(x).offsets(offsets).centre(false);
             let axes = quantiser.mxfp8_scales_shapes().unwrap();
             let [by_row, by_column] = axes.map(|shape| full(&case.device, e8m0(0xff), &shape));
             let (data, scales) =
@@ -223,32 +223,38 @@ fn a_variant_on_blocks(target: Target) {
     case.on_blocks(290).check(Some(&variant("sinks")), score_error(target));
 }
 
-/// A centre is refused where it would change the result, and only there.
+/// A variant's `score` and its sink see the true scores of keys and values that have lost a centre.
 fn centres(target: Target) {
-    let centring = |centred: usize, model: Model| {
-        let mut case = Case::unscaled(target, 64, 290, model);
-        let [q, k, v] = [0, 1, 2].map(|input| {
-            let (x, offsets) = case.in_bf16(input);
-            let plain = Quantiser::new(x).offsets(offsets);
-            let quantiser = if input == centred { plain.centre(Centre::Any) } else { plain };
-            let data = full(&case.device, e4m3(0), x.shape());
-            let scales = full(&case.device, f32::NAN, &quantiser.scales_shape().unwrap());
-            quantiser.to_fp8(&case.device, data, scales).unwrap();
-            (data, scales, x)
-        });
-        case.taking(Attention::new(q.0, k.0, v.0).fp8_scales(q.1, k.1, v.1).unrounded_q(q.2))
-    };
-    let refused = |case: Case, variant: Option<Variant>| match case.run(variant.as_ref()) {
-        Err(Error::Argument { name, .. }) => Some(name),
-        outcome => outcome.map(|_| None).unwrap(),
-    };
-    let capped = |input| centring(input, models::soft_cap()).with(|it| it.soft_cap(1.5));
-    let sunk = |input| refused(centring(input, models::sinks()), Some(variant("sinks")));
-    assert_eq!(refused(capped(1), None).as_deref(), Some("k_scales"));
-    assert_eq!(refused(capped(2), None), None);
-    assert_eq!([sunk(1), sunk(2)].map(Option::unwrap), ["k_scales", "v_scales"]);
-    let masked = centring(1, models::first_and_recent());
-    assert_eq!(refused(masked, Some(variant("first_and_recent"))), None);
+    for (name, model) in [("lowered", models::lowered()), ("sinks", models::sinks())] {
+        let (mut case, mut rng) =
+            (Case::unscaled(target, 64, 290, model), SmallRng::seed_from_u64(1));
+        // All is exact: each block has the same largest number, and signs alternate, but for the offset.
+        for input in 0..3 {
+            for (at, number) in case.numbers(input).iter_mut().enumerate() {
+                let sign = if (at / 128 + at % 64 / 3) % 2 == 0 { 1.0 } else { -1.0 };
+                *number = match at % 64 {
+                    0 if input > 0 => 32.0,
+                    1 => sign * 1.75,
+                    _ => sign * random_e4m3(&mut rng).0.abs() / 2.0,
+                };
+            }
+        }
+        let inputs = [0, 1, 2].map(|input| case.in_bf16(input));
+        let quantise =
+            |input: usize, keys: Option<(Tensor<'static, e4m3>, Tensor<'static, f32>)>| {
+                let (x, offsets) = inputs[input];
+                let quantiser = Quantiser::new(x).offsets(offsets);
+                let quantiser = keys.map_or(quantiser, |keys| quantiser.for_keys(keys.0, keys.1));
+                let data = full(&case.device, e4m3(0), x.shape());
+                let scales = full(&case.device, f32::NAN, &quantiser.scales_shape().unwrap());
+                quantiser.to_fp8(&case.device, data, scales).unwrap();
+                (data, scales)
+            };
+        let (k, v) = (quantise(1, None), quantise(2, None));
+        let q = quantise(0, Some(k));
+        let case = case.taking(Attention::new(q.0, k.0, v.0).fp8_scales(q.1, k.1, v.1));
+        case.check(Some(&variant(name)), score_error(target));
+    }
 }
 
 #[test]

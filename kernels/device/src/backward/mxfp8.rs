@@ -12,6 +12,7 @@ use tlx::*;
 
 use super::blackwell_roles::{BlackwellConfig, KEYS, Roles, Sums, WARPGROUP_QUERIES};
 use super::{QuerySums, Steps, Tensors};
+use crate::low_precision::gradients::{Centres, TileCentres};
 use crate::low_precision::packed::{self, HEAD_DIM, RUN};
 use crate::problem::{Side, Span};
 use crate::work::Work;
@@ -44,6 +45,7 @@ pub fn mxfp8(
     tensors: Tensors<bf16, e4m3>,
     sums: QuerySums,
     scales: AllScales,
+    centres: Centres,
     problem: Problem,
     schedule: Schedule,
 ) {
@@ -58,6 +60,7 @@ pub fn mxfp8(
     let pipeline = Pipeline {
         roles,
         scales,
+        centres,
         keys: Ring::new(squares(2), 1),
         values: Ring::new((data(2), packed::buffers(2)), 1),
         queries: Ring::new(squares(3), 1),
@@ -78,6 +81,7 @@ pub fn mxfp8(
 struct Pipeline {
     roles: Roles<bf16, Plain, e4m3>,
     scales: AllScales,
+    centres: Centres,
     keys: Ring<Squares>,
     values: Ring<(Buffers<e4m3>, Buffers<e8m0>)>,
     queries: Ring<Squares>,
@@ -198,18 +202,20 @@ impl Pipeline {
         let (places, turned) =
             (packed::places(id * runs, runs), packed::transposed_places(id * runs, runs));
         for work in tiles.each() {
+            let centres = TileCentres::new(self.centres, tiles.problem, work);
             for step in Steps::new(tiles.rules, work).each() {
-                let slot = statistics.wait();
+                let (slot, offset) = (statistics.wait(), id * WARPGROUP_QUERIES);
                 let part = slot.index() * warpgroups + id;
                 let (mask, shifts) = (tiles.mask(work, 0, KEYS), || local_load(shifts[part]));
-                let p = mask
-                    .weigh::<bf16>(read(scores.wait()), step.block * warpgroups + id, shifts, 0)
-                    .factors;
+                let products = centres.scores(read(scores.wait()), step.q(), step.row() + offset);
+                let p =
+                    mask.weigh::<bf16>(products, step.block * warpgroups + id, shifts, 0).factors;
                 let (data, scales) = to_mxfp8_block(p);
                 local_store(self.weight_parts[id], data);
                 scatter(self.weight_scales[0], scales, places);
                 probs.claim().publish();
-                let ds = p * (read(dprobs.wait()) + local_load(deltas[part]));
+                let dp = centres.dprobs(read(dprobs.wait()), step.dout(), step.row() + offset);
+                let ds = p * (dp + local_load(deltas[part]));
                 slot.release();
                 let ((data, scales), slot) = (to_mxfp8_32x32_block(ds), gradients.claim());
                 for warpgroup in 0..warpgroups {
@@ -223,6 +229,7 @@ impl Pipeline {
                 scatter(slot.1, scales, places);
                 scatter(slot.2, scales, turned);
                 slot.publish();
+                centres.add_masses(ds, step.row() + offset, step.statistics() + offset);
             }
         }
     }

@@ -15,7 +15,9 @@
 
 use tlx::*;
 
-use super::scales::{BlockScales, Fp8Softmax, KeyScales, Scales, admit};
+use super::centres::{Rows, Shares};
+use super::scales::{AllNotes, Inputs, Scales, factor};
+use super::softmax::{Fp8Softmax, admit};
 use super::watch::Watch;
 use super::{SCALED_ROWS, packed};
 use crate::forward::Tensors;
@@ -63,14 +65,17 @@ impl BlackwellConfig {
 pub fn blackwell_fp8<T: Fp8 + Factor, V: Variant>(
     config: &BlackwellConfig,
     tensors: Tensors<T, bf16>,
+    restored_q: Desc<T>,
     scales: Scales,
+    notes: AllNotes,
     problem: Problem,
     variant: V,
     schedule: Schedule,
 ) where
     Tmem<e4m3>: LeftOperand<T, ()>,
 {
-    run(*config, tensors, scales, problem, variant, schedule);
+    let inputs = Inputs { problem, scales: Some(scales), notes };
+    run(*config, tensors, Scaled { restored_q }, inputs, variant, schedule);
 }
 
 /// MXFP8 attention forward for Blackwell. Q and K are scaled along the head dim, and V along the
@@ -82,13 +87,14 @@ pub fn blackwell_mxfp8<V: Variant>(
     q_scales: Desc<e8m0>,
     k_scales: Desc<e8m0>,
     v_scales: Desc<e8m0>,
+    notes: AllNotes,
     problem: Problem,
     variant: V,
     schedule: Schedule,
 ) {
     assert_eq!(config.head_dim, packed::HEAD_DIM, "MXFP8 has one head dim");
     let format = Microscaled { maps: [q_scales, k_scales, v_scales], ones: packed::buffers(1) };
-    run(*config, tensors, format, problem, variant, schedule);
+    run(*config, tensors, format, Inputs { problem, scales: None, notes }, variant, schedule);
 }
 
 /// A block of one input.
@@ -120,11 +126,17 @@ trait Format<T: Factor>: Copy {
 
     fn accumulate(self, probs: Tmem<e4m3>, v: FullSlot<Self::Blocks>, output: Sums);
 
-    /// The scales that the softmax applies, if the tensor cores apply none.
-    fn scales(self) -> Option<Scales>;
+    /// The queries that were rounded again, unless the host has put them in the others' place.
+    fn restored_q(self) -> Option<Desc<T>>;
 }
 
-impl<T: Factor> Format<T> for Scales
+/// The softmax applies the scales.
+#[derive(Clone, Copy)]
+struct Scaled<T: Factor> {
+    restored_q: Desc<T>,
+}
+
+impl<T: Factor> Format<T> for Scaled<T>
 where
     Tmem<e4m3>: LeftOperand<T, ()>,
 {
@@ -146,8 +158,8 @@ where
         async_dot(probs, *v, output);
     }
 
-    fn scales(self) -> Option<Scales> {
-        Some(self)
+    fn restored_q(self) -> Option<Desc<T>> {
+        Some(self.restored_q)
     }
 }
 
@@ -182,7 +194,7 @@ impl Format<e4m3> for Microscaled {
         async_dot_scaled(probs, self.ones[0], v.0, v.1, output);
     }
 
-    fn scales(self) -> Option<Scales> {
+    fn restored_q(self) -> Option<Desc<e4m3>> {
         None
     }
 }
@@ -192,20 +204,21 @@ fn run<T: Factor, F: Format<T>, V: Variant>(
     config: BlackwellConfig,
     tensors: Tensors<T, bf16>,
     format: F,
-    problem: Problem,
+    inputs: Inputs,
     variant: V,
     schedule: Schedule,
 ) {
     let BlackwellConfig { head_dim, halves, stages, .. } = config;
     let (pass, rows, readers) = (Pass::Forward, halves * ROWS, halves + 3);
     let tiling = Tiling { pass, rows, block: ROWS, head_dim, readers, launch_control: true };
-    let tiles = Tiles::new(problem, variant, schedule, tiling).with_sequences();
+    let tiles = Tiles::new(inputs.problem, variant, schedule, tiling).with_sequences();
     admit(tiles.rules.features);
     let sums = tmem_alloc([ROWS, head_dim], halves);
     let pipeline = Pipeline {
         config,
         tensors,
         format,
+        inputs,
         tiles,
         queries: Ring::new(F::blocks(head_dim, halves), 1),
         keys: Ring::new(F::blocks(head_dim, stages), 1),
@@ -215,6 +228,7 @@ fn run<T: Factor, F: Format<T>, V: Variant>(
         probs: Ring::new(tmem_alloc([ROWS, ROWS], halves), 1),
         sums,
         slices: sums.reuse([ROWS, SLICE], halves * head_dim / SLICE),
+        shares: Shares::buffers(ROWS, halves),
         outputs: local_alloc([ROWS, head_dim], halves),
     };
     async_tasks(|| {
@@ -232,6 +246,7 @@ struct Pipeline<T: Factor, F: Format<T>, V> {
     config: BlackwellConfig,
     tensors: Tensors<T, bf16>,
     format: F,
+    inputs: Inputs,
     tiles: Tiles<V>,
     queries: Ring<F::Blocks>,
     keys: Ring<F::Blocks>,
@@ -244,13 +259,14 @@ struct Pipeline<T: Factor, F: Format<T>, V> {
     /// O, whole and in slices.
     sums: Buffers<f32, Tensor>,
     slices: Buffers<f32, Tensor>,
+    shares: Buffers<f32>,
     outputs: Buffers<bf16>,
 }
 
 #[tlx::device]
 impl<T: Factor, F: Format<T>, V: Variant> Pipeline<T, F, V> {
     fn load(self) {
-        let (Tensors { q, k, v, .. }, Self { format, tiles, .. }) = (self.tensors, self);
+        let (Tensors { k, v, .. }, Self { format, tiles, .. }) = (self.tensors, self);
         let [mut queries, mut keys, mut values] =
             [self.queries, self.keys, self.values].map(Ring::producer);
         for work in tiles.each() {
@@ -260,18 +276,23 @@ impl<T: Factor, F: Format<T>, V: Variant> Pipeline<T, F, V> {
                 let of_keys = Source { data: k, input: 1, side, span, row };
                 format.load(keys.acquire(), work, of_keys);
                 if entry == work.last {
-                    let (side, span) = (tiles.problem.q, work.q());
                     for half in val(0)..self.config.halves {
-                        let row = work.first + half * ROWS;
-                        format.load(
-                            queries.acquire(),
-                            work,
-                            Source { data: q, input: 0, side, span, row },
-                        );
+                        self.load_queries(queries.acquire(), work, work.first + half * ROWS);
                     }
                 }
                 format.load(values.acquire(), work, Source { data: v, input: 2, ..of_keys });
             }
+        }
+    }
+
+    fn load_queries(self, slot: EmptySlot<F::Blocks>, work: Work, row: I32) {
+        let (format, side) = (self.format, self.tiles.problem.q);
+        let own = Source { data: self.tensors.q, input: 0, side, span: work.q(), row };
+        let Some(data) = format.restored_q() else { return format.load(slot, work, own) };
+        if self.inputs.queries(self.tiles.rules, work, row).is_restored {
+            format.load(slot, work, Source { data, span: work.out, ..own });
+        } else {
+            format.load(slot, work, own);
         }
     }
 
@@ -318,31 +339,31 @@ impl<T: Factor, F: Format<T>, V: Variant> Pipeline<T, F, V> {
         let mut probs = self.probs.lane(half, config.halves).producer();
         let count = config.head_dim / SLICE;
         for work in tiles.each() {
-            let (mask, scales) = (tiles.mask(work, offset, ROWS), self.format.scales());
-            let mut softmax = Fp8Softmax::new(tiles.rules, scales, work, (offset, ROWS));
-            let of_keys = scales.map(|scales| KeyScales::new(tiles.problem, scales, work));
+            let mask = tiles.mask(work, offset, ROWS);
+            let rows = Rows { notes: self.inputs.notes, work, mask };
+            let mut softmax = Fp8Softmax::new(mask, Shares::new(self.shares, half));
+            let of_queries = self.inputs.queries(tiles.rules, work, mask.first).scale;
+            let (all, mut unit) = (self.inputs.keys(work), val(0.0));
             for entry in (work.lowest..=work.last).rev() {
                 let block = tiles.rules.visit(work, entry).block;
-                let (scales, ready) = (of_keys.map(|all| all.at(block * ROWS)), has_scores.wait());
+                let (loaded, ready) = (all.load(block * ROWS), has_scores.wait());
                 let products = local_load(self.scores[0]);
                 ready.release();
-                let of_keys = scales.map(|[of_keys, _]| of_keys);
-                let scores = softmax.scores((mask, block), products, of_keys);
-                let mut watch = Watch::new(tiles.rules, work, entry);
-                if let Some(scales) = scales {
-                    let scales = BlockScales::new(scales, softmax.unit, watch);
-                    softmax.enter(scales);
-                    watch = scales.watch;
-                }
-                let (factor, slot) = (softmax.follow(scores.reduce_max(1), watch), probs.acquire());
+                let watch = Watch::new(tiles.rules, work, entry);
+                let (of_keys, scales) = all.block(loaded, &mut unit, watch);
+                let of_products = factor(of_queries * of_keys);
+                softmax.scale(of_products, scales);
+                let scores = softmax.scores((rows, block), products, (of_products, scales));
+                let factor = softmax.follow(softmax.highest(scores), scales.watch, val(false));
+                let slot = probs.acquire();
                 if (entry < work.last) & factor.ne(1.0).any_in_warp() {
                     for slice in half * count..(half + 1) * count {
                         local_store(self.slices[slice], local_load(self.slices[slice]) * factor);
                     }
                 }
-                slot.write(softmax.probs(scores, config.polynomial));
+                slot.write(softmax.probs((rows, block), (scores, scales), config.polynomial));
             }
-            let ((normaliser, lse), output) = (softmax.finish(mask), self.outputs[half]);
+            let ((normaliser, lse), output) = (softmax.finish(mask, unit), self.outputs[half]);
             self.tensors.store_lse(work, offset, lse);
             async_descriptor_store_wait(0);
             let _ = probs.clone().acquire();
@@ -351,6 +372,7 @@ impl<T: Factor, F: Format<T>, V: Variant> Pipeline<T, F, V> {
                 let result = local_load(subslice(self.sums[half], column, width)) * normaliser;
                 local_store(subslice(output, column, width), result.to());
             }
+            softmax.shares.restore(rows, lse, output);
             async_descriptor_store(self.tensors.out, output, work.out.at(work.first + offset, 0));
         }
     }

@@ -2,7 +2,8 @@
 //!
 //! | Role      | Warps         | Work                                      |
 //! |-----------|---------------|-------------------------------------------|
-//! | `load`    | 1             | TMA loads of the blocks, with their notes |
+//! | `load`    | 1             | TMA loads of the blocks                   |
+//! | `look_up` | 1             | what the records say of each              |
 //! | `convert` | head dim / 16 | what the kernel is for                    |
 //! | `store`   | 1             | TMA stores of the results                 |
 //!
@@ -12,12 +13,10 @@
 use tlx::*;
 
 use super::SCALED_ROWS;
-use super::notes::Notes;
+use super::frame::{Contents, Frame, Frames, HELD};
+use super::notes::{BlockNotes, Choices, Notes, Record, seal};
 use crate::problem::{Side, Span};
 use crate::schedule::{Grid, div_rem};
-
-/// The neighbouring elements of a row that one thread holds.
-const HELD: usize = 64;
 
 /// The sizes of a tensor and of its scales.
 #[derive(Clone, Copy, Parameter, State)]
@@ -25,68 +24,72 @@ pub(super) struct Extents {
     pub batch: I32,
     pub heads: I32,
     /// The slots for blocks along the scales' last axis.
-    blocks: I32,
+    pub blocks: I32,
+}
+
+/// The notes of a tensor, and of the keys that its rows are to be multiplied with.
+#[derive(Clone, Copy, Parameter, State)]
+pub(super) struct BothNotes {
+    pub own: Notes,
+    pub keys: Notes,
+    /// The tensor's heads for each of the keys'.
+    group: I32,
+}
+
+impl BothNotes {
+    pub fn of_keys(self, sequence: I32, batch: I32, head: I32) -> Record {
+        self.keys.record(sequence, batch, div_rem(head, self.group).0)
+    }
 }
 
 /// A block, as the role `convert` gets it.
 #[derive(Clone, Copy)]
 pub(super) struct Block<T: Element> {
     data: Smem<T>,
-    centre: Smem<bf16>,
-    signs: Smem<bf16>,
-    /// What `find` gave, how many rows its sequence has from here on, and whether it is rotated.
-    numbers: Smem<f32>,
-    place: Blocks,
+    pub own: Frame,
+    pub keys: Frame,
+    /// What `find` gave, how many rows its sequence has from here on, its seal, and whether it is drowned.
+    numbers: Smem<i32>,
+    /// Those of its scale in the scales' `[batch, heads, blocks]`.
+    pub indices: [I32; 3],
 }
 
 #[tlx::device]
 impl<T: Element> Block<T> {
-    /// With a part of one row in each thread: the same part of `rows` rows, and then their next.
-    pub fn rows(self, rows: usize) -> Tile<T> {
-        let parts = self.data.shape()[1] / HELD;
-        let layout = Layout::new().along(0, rows, 1).along(1, parts, HELD);
-        self.in_layout(&layout.along(0, SCALED_ROWS / rows, rows))
+    pub fn rows(self, together: usize) -> Tile<T> {
+        load_rows(self.data, together)
     }
 
     pub fn in_layout(self, layout: &Layout) -> Tile<T> {
         require_layout(local_load(self.data), layout)
     }
 
-    pub fn centre(self) -> Tile<bf16> {
-        local_load(self.centre)
-    }
-
-    pub fn signs(self) -> Tile<bf16> {
-        local_load(self.signs)
-    }
-
     pub fn found(self) -> F32 {
-        self.number(0)
+        self.number(0).bitcast()
     }
 
-    pub fn is_rotated(self) -> Bool {
-        self.number(2) > 0.0
+    pub fn length(self) -> I32 {
+        self.number(1)
     }
 
-    fn number(self, at: usize) -> F32 {
+    pub fn write_summary(self, notes: BlockNotes, choices: Choices) {
+        notes.write_summary(choices, self.number(2), self.number(3) > 0);
+    }
+
+    fn number(self, at: usize) -> I32 {
         local_load(self.numbers.slice([at], [1])).item()
-    }
-
-    /// The index of its scales, if each head has `stride` of them.
-    pub fn scales(self, stride: I32) -> I32 {
-        let [batch, head, block] = self.place.indices();
-        (batch * self.place.grid.heads + head) * stride + block
     }
 }
 
-#[tlx::device]
-impl Block<bf16> {
-    /// [`Self::rows`] less the centre. Those past the sequence's end stay zeros.
-    pub fn centred_rows(self, rows: usize) -> Tile<bf16> {
-        let exists = arange(SCALED_ROWS).expand_dims(1).to::<f32>() < self.number(1);
-        let sign = select(exists, full([SCALED_ROWS, 1], -1.0), 0.0).to::<bf16>();
-        self.centre().mul_add(sign, self.rows(rows))
-    }
+/// With a part of one row in each thread: the same part of rows that lie `together`, and then their next.
+pub(super) fn load_rows<T: Element>(block: Smem<T>, together: usize) -> Tile<T> {
+    let layout = Layout::new().along(0, together, 1).along(1, block.shape()[1] / HELD, HELD);
+    require_layout(local_load(block), &layout.along(0, SCALED_ROWS / together, together))
+}
+
+/// Those that hold a block so.
+pub(super) fn warps(head_dim: usize) -> usize {
+    SCALED_ROWS * head_dim / HELD / 32
 }
 
 /// Starts the roles. `find` looks a number up for each block, and `convert` fills the room for its
@@ -95,45 +98,58 @@ impl Block<bf16> {
 pub(super) fn for_each_block<T: Element, U: Element>(
     head_dim: usize,
     (from, to): (Desc<T>, Desc<U>),
-    (side, extents, notes): (Side, Extents, Notes),
+    (side, extents, notes): (Side, Extents, BothNotes),
     find: impl Fn(Place) -> F32,
     convert: impl Fn(Block<T>, Smem<U>),
 ) {
     export_constant("head_dim", head_dim);
     export_constant("tile_rows", SCALED_ROWS);
     let (shape, stages) = ([SCALED_ROWS, head_dim], 512 / head_dim);
-    let inputs = Ring::new(local_alloc(shape, stages), 1);
+    let inputs = Ring::with_producers(local_alloc(shape, stages), 2, 1);
     let outputs = Ring::new(local_alloc(shape, stages), 1);
-    let centres = local_alloc::<bf16>([1, head_dim], stages);
-    let signs = local_alloc::<bf16>([1, head_dim], stages);
-    let numbers = local_alloc::<f32>([4], stages);
-    let every = |nth: usize, first: usize| Blocks::new(side, extents, nth, first).each();
+    let frames = Frames::new(head_dim, stages);
+    let numbers = local_alloc::<i32>([4], stages);
+    let every = |nth: usize, first: usize| {
+        gdc_wait();
+        Blocks::new(side, extents, nth, first).each()
+    };
     async_tasks(|| {
         async_task("load").warps(1).registers(56).run(|| {
-            let (mut inputs, columns) = (inputs.producer(), arange(head_dim).expand_dims(0));
+            let mut inputs = inputs.producer();
+            for place in every(1, 0) {
+                let Place { span, row, .. } = place.locate();
+                inputs.load(from, span.at(row, 0));
+            }
+            gdc_launch_dependents();
+        });
+        async_task("look_up").warps(1).registers(56).run(|| {
+            let mut inputs = inputs.producer();
             for place in every(1, 0) {
                 let place @ Place { sequence, span, row } = place.locate();
-                let record = notes.of(sequence, extents.batch, span.head);
-                let vectors = [record.centre(columns), record.signs(columns)];
-                let rest = select(arange(4).eq(1), span.len - row, record.is_rotated().to::<i32>());
-                let found = select(arange(4).eq(0), find(place), rest.to::<f32>());
+                let own = notes.own.record(sequence, extents.batch, span.head);
+                let keys = notes.of_keys(sequence, extents.batch, span.head);
+                let (block, at) = (row / SCALED_ROWS, arange(4));
+                let rest =
+                    [span.len - row, seal(span, keys.fingerprint()), own.is_drowned_at(block).to()];
+                let put = |all, (index, word): (usize, I32)| select(at.eq(index), word, all);
+                let found = (1..).zip(rest).fold(full([4], find(place).bitcast::<i32>()), put);
+                let contents = [Contents::of(own, block), Contents::of_all(keys)];
                 let slot = inputs.acquire();
-                local_store(centres[slot.index()], vectors[0].to());
-                local_store(signs[slot.index()], vectors[1].to());
+                frames.at(slot.index()).into_iter().zip(contents).for_each(|(to, it)| to.fill(it));
                 local_store(numbers[slot.index()], found);
-                slot.load(from, span.at(row, 0));
+                slot.publish();
             }
         });
         // Fewer than 8 warps would not hide latencies, so copies of the role take turns.
-        let (warps, replicas) = (SCALED_ROWS * head_dim / HELD / 32, (2 * HELD / head_dim).max(1));
-        async_task("convert").warps(warps).replicate(replicas, |id| {
+        let replicas = (2 * HELD / head_dim).max(1);
+        async_task("convert").warps(warps(head_dim)).replicate(replicas, |id| {
             let (mut inputs, mut outputs) = (inputs.consumer(), outputs.producer());
             (0..id).for_each(|_| _ = (inputs.claim(), outputs.claim()));
             for place in every(replicas, id) {
                 let (from, to) = (inputs.wait(), outputs.acquire());
-                let (centre, signs) = (centres[from.index()], signs[from.index()]);
-                let numbers = numbers[from.index()];
-                convert(Block { data: *from, centre, signs, numbers, place }, *to);
+                let [own, keys] = frames.at(from.index());
+                let (numbers, indices) = (numbers[from.index()], place.indices());
+                convert(Block { data: *from, own, keys, numbers, indices }, *to);
                 from.release();
                 to.publish();
                 (1..replicas).for_each(|_| _ = (inputs.claim(), outputs.claim()));
@@ -210,20 +226,4 @@ impl DeviceIterator for Blocks {
     fn advance(&mut self) {
         self.index += self.stride;
     }
-}
-
-/// Multiplies each row by Sylvester's matrix of ones and minus ones.
-pub(super) fn hadamard(x: Tile<f32>) -> Tile<f32> {
-    let (rows, columns) = (x.shape()[0], x.shape()[1]);
-    (0..columns.ilog2()).map(|bit| 1 << bit).fold(x, |x, apart: usize| {
-        let pairs = x.reshape([rows, columns / (2 * apart), 2, apart]);
-        let mixed = if apart < HELD {
-            let [a, b] = [0, 1].map(|at| pairs.slice([0, 0, at, 0], pairs.shape().with(2, 1)));
-            concat(&[a + b, a - b], 2)
-        } else {
-            // The two lie in different threads, where a - b is their sum less twice b.
-            pairs.mul_add(arange(2).to::<f32>().reshape([1, 1, 2, 1]) * -2.0, pairs.reduce_sum(2))
-        };
-        mixed.reshape([rows, columns])
-    })
 }

@@ -4,24 +4,29 @@
 //! inputs' scales. They round the weights to `e4m3`, keep all statistics in `f32`, and write `bf16`.
 //! MXFP8's backward pipeline is [`backward::mxfp8`](crate::backward::mxfp8()).
 
+mod annotate;
 mod blackwell;
 mod blocks;
+mod centres;
 mod dequantise;
+mod frame;
+pub(crate) mod gradients;
 mod hopper;
 mod notes;
 pub(crate) mod packed;
+mod progress;
 mod quantise;
-mod restore;
 mod scales;
+mod softmax;
 mod transpose;
 mod watch;
 
+pub use annotate::annotate;
 pub use blackwell::{BlackwellConfig, blackwell_fp8, blackwell_mxfp8};
-pub use dequantise::dequantise;
+pub use dequantise::{dequantise, requantise};
+pub use gradients::restore_dq;
 pub use hopper::{HopperConfig, hopper_fp8};
-pub use notes::annotate;
 pub use quantise::{quantise_fp8, quantise_mxfp8};
-pub use restore::{restore_dq, restore_outputs};
 
 /// The rows of one head that share an FP8 scale, or a packed tile of MXFP8 scales.
 const SCALED_ROWS: usize = 128;

@@ -1,212 +1,306 @@
 //! The notes behind a tensor's scales, which tell what was done to its rows before they were rounded.
 //!
-//! Each head of each sequence has a record of `f32` words: a mark, the centre's largest magnitude,
-//! whether the head is rotated, and then a centre, the signs of the rotation, or both.
+//! A head of a sequence has a few centres, and each row has lost one of them or none. That is its
+//! *choice*: 0 for none, or the centre's number from 1. The notes of a head are words, in these parts:
+//!
+//! | Part      | For each | Holds                                                               |
+//! |-----------|----------|---------------------------------------------------------------------|
+//! | summaries | block    | the set of its rows' choices, and a seal that ties it to its place  |
+//! | choices   | row      | its choice, in 4 bits                                               |
+//! | records   | sequence | where each centre starts to serve, the rotation, and the centres    |
+//! | shifts    | query    | its product with each centre of the keys                            |
+//!
+//! Scales are floats to their users, so no word but a shift looks like a NaN.
 
 use tlx::*;
 
-use crate::problem::Side;
-use crate::schedule::div_rem;
+use super::SCALED_ROWS;
+use crate::problem::{Side, Span};
+use crate::schedule::first_slot;
 
-/// The rows from which a centre is chosen.
-const SAMPLE: usize = 64;
+/// The most that a head of a sequence has.
+pub(super) const CENTRES: usize = 4;
 
-/// Channels are alike if none is this many times as large as their mean, or as small.
-const ALIKE: f32 = 3.0;
+/// No block has this number.
+pub(super) const NEVER: i32 = 1 << 30;
 
-/// The most words that come before a record's vectors.
-const HEADER: usize = 4;
+const CHOICE_BITS: usize = 4;
+const CHOICES_IN_WORD: usize = 32 / CHOICE_BITS;
 
-/// A mark and the hash above it make a whole number that an `f32` holds exactly.
-const MARK_BITS: u32 = 10;
-const HASH_BITS: u32 = 14;
-const HASH_FACTOR: u32 = 0x9e37_79b1;
+/// In a summary, above the choices: the rows share an offset for which no centre was left.
+const DROWNED: i32 = 1 << (CENTRES + 1);
+const SEAL_SHIFT: usize = 8;
 
-/// Where the records lie, and how each is laid out.
+// The words of a record. Those before are the first block that each centre serves.
+const FIRST_DROWNED: usize = CENTRES;
+const IS_ROTATED: usize = CENTRES + 1;
+/// In two halves.
+const SEED: usize = CENTRES + 2;
+const FINGERPRINT: usize = CENTRES + 4;
+/// The centres follow it. Its last words are spare.
+const HEADER: usize = 16;
+
+/// Where the notes lie.
 #[derive(Clone, Copy, Parameter, State)]
-pub(super) struct Notes {
+pub(crate) struct Notes {
     /// Null if there are none.
-    records: Ptr<f32>,
-    sequence_stride: I32,
+    words: Ptr<i32>,
+    batch_stride: I32,
     head_stride: I32,
-    /// It is negative, so no scale passes for it.
-    mark: F32,
-    /// Where each vector starts in a record, or 0 if it is not there.
-    centre: I32,
-    signs: I32,
+    /// From a record to the next sequence's.
+    record_stride: I32,
+    /// Where each part starts among a head's words, or 0 if it is not there.
+    choices: I32,
+    records: I32,
+    shifts: I32,
     head_dim: I32,
-    /// The offsets of a jagged tensor, or null.
-    bounds: Ptr<i32>,
-}
-
-/// The notes on one head of one sequence. Padding has none.
-#[derive(Clone, Copy, State)]
-pub(super) struct Record {
-    notes: Notes,
-    words: Ptr<f32>,
-    exists: Bool,
-    /// The notes' mark, less a hash of where a jagged sequence starts and ends.
-    mark: F32,
 }
 
 #[tlx::device]
 impl Notes {
-    pub fn of(self, sequence: I32, batch: I32, head: I32) -> Record {
-        let words = self.records + (sequence * self.sequence_stride + head * self.head_stride);
-        let exists = !self.records.is_null() & (sequence >= 0) & (sequence < batch);
-        let [start, end] = [sequence, sequence + 1].map(|at| {
-            (self.bounds + at).load_masked(exists & !self.bounds.is_null(), 0).to::<u32>()
-        });
-        let hash = ((start * HASH_FACTOR + end) * HASH_FACTOR) >> (32 - HASH_BITS);
-        Record { notes: self, words, exists, mark: self.mark - (hash << MARK_BITS).to::<f32>() }
+    /// Padding has none.
+    pub(super) fn record(self, sequence: I32, batch: I32, head: I32) -> Record {
+        let start = sequence * self.record_stride + head * self.head_stride + self.records;
+        let exists = (self.records > 0) & (sequence >= 0) & (sequence < batch);
+        Record { words: self.words + start, exists, head_dim: self.head_dim }
     }
 
-    pub fn has_signs(self) -> Bool {
-        self.signs > 0
+    /// By the indices of its scale.
+    pub(super) fn slot(self, [batch, head, block]: [I32; 3]) -> BlockNotes {
+        BlockNotes { notes: self, head: batch * self.batch_stride + head * self.head_stride, block }
+    }
+
+    /// Those on the first block of `span`.
+    pub(super) fn first(self, side: Side, sequence: I32, span: Span) -> BlockNotes {
+        self.slot([span.batch, span.head, first_block(side, sequence, span)])
+    }
+
+    pub(super) fn has_shifts(self) -> Bool {
+        self.shifts > 0
+    }
+}
+
+/// The number of a sequence's first block, along the scales' axis of blocks.
+pub(super) fn first_block(side: Side, sequence: I32, span: Span) -> I32 {
+    select(side.is_jagged(), first_slot(span.end - span.len, sequence, SCALED_ROWS), 0)
+}
+
+/// A hash of where a sequence lies, and for queries with shifts of their keys' `fingerprint`.
+pub(super) fn seal(span: Span, fingerprint: I32) -> I32 {
+    let mixed =
+        mix(mix(mix(span.len.to::<u32>()) + span.end.to::<u32>()) + fingerprint.to::<u32>());
+    (mixed >> (SEAL_SHIFT + 2)).to::<i32>() | 1
+}
+
+pub(super) fn mix<K: Kind<With<Scalar> = K> + Kind<With<K> = K>>(
+    x: Value<u32, K>,
+) -> Value<u32, K> {
+    (x ^ (x >> 16)) * 0x045d_9f3b
+}
+
+/// A set of choices, with a bit for each.
+#[derive(Clone, Copy, State)]
+pub(super) struct Choices(pub I32);
+
+#[tlx::device]
+impl Choices {
+    /// Those of a block in which no row has lost a centre.
+    pub fn uncentred() -> Self {
+        Self(val(1))
+    }
+
+    pub fn has(self, choice: I32) -> Bool {
+        ((self.0 >> choice) & 1) == 1
+    }
+
+    pub fn has_centre(self) -> Bool {
+        self.0 > 1
+    }
+
+    pub fn is_mixed(self) -> Bool {
+        (self.0 & (self.0 - 1)) != 0
+    }
+}
+
+/// What the notes say of a whole block.
+#[derive(Clone, Copy, State)]
+pub(super) struct Summary {
+    pub choices: Choices,
+    /// Whether the quantiser wrote it for these rows, or there are no notes.
+    pub is_genuine: Bool,
+    pub is_drowned: Bool,
+}
+
+impl Summary {
+    /// For rows that are not keys, whose offsets drown nothing.
+    pub fn of_no_keys(self) -> Self {
+        Self { is_drowned: val(false), ..self }
+    }
+}
+
+/// The notes on one block.
+#[derive(Clone, Copy, State)]
+pub(super) struct BlockNotes {
+    notes: Notes,
+    /// Where those of its head start.
+    head: I32,
+    block: I32,
+}
+
+#[tlx::device]
+impl BlockNotes {
+    /// Those on the block that has `row`, counted from this one's first.
+    pub fn at(self, row: I32) -> Self {
+        Self { block: self.block + (row.to::<u32>() / SCALED_ROWS).to::<i32>(), ..self }
+    }
+
+    /// Reads nothing unless the block `exists`.
+    pub fn summary(self, seal: I32, exists: Bool) -> Summary {
+        let (words, plain) = (self.notes.words, (seal << SEAL_SHIFT) | 1);
+        let word = (words + (self.head + self.block)).load_masked(exists & !words.is_null(), plain);
+        let choices = Choices((word & (DROWNED - 1)).max(1));
+        let is_whole = (self.notes.choices > 0) | !choices.has_centre();
+        let is_genuine = ((word >> SEAL_SHIFT) == seal) & is_whole;
+        let choices = Choices(select(is_genuine, choices.0, 1));
+        Summary { choices, is_genuine, is_drowned: is_genuine & ((word & DROWNED) != 0) }
+    }
+
+    pub fn write_summary(self, choices: Choices, seal: I32, is_drowned: Bool) {
+        let word = (seal << SEAL_SHIFT) | select(is_drowned, DROWNED, 0) | choices.0;
+        let words = self.notes.words;
+        (words + (self.head + self.block)).store_masked(word, !words.is_null());
+    }
+
+    /// The choice of each of these `rows`, or 0 unless the block `has_centre`.
+    pub fn choices(self, rows: Tile<i32>, has_centre: Bool) -> Tile<i32> {
+        let words = (self.choice_words() + rows / CHOICES_IN_WORD).load_masked(has_centre, 0);
+        ((words >> (rows % CHOICES_IN_WORD * CHOICE_BITS)) & 7).min(CENTRES)
+    }
+
+    /// Applies `change` to runs of the columns of `tile`, which stand for the block's rows from
+    /// `first` on. It also gets which of them have made this `choice`.
+    pub fn by_choice(
+        self,
+        (tile, first): (Tile<f32>, I32),
+        choice: I32,
+        change: impl Fn(Tile<f32>, Tile<bool>) -> Tile<f32>,
+    ) -> Tile<f32> {
+        let (shape, words) = (tile.shape(), self.choice_words() + first / CHOICES_IN_WORD);
+        let places = full([1, 1], 7) << (arange(CHOICES_IN_WORD).expand_dims(0) * CHOICE_BITS);
+        let run = |word: usize| {
+            let differences = (words + word).load() ^ (choice * 0x1111_1111);
+            let part = tile.slice([0, word * CHOICES_IN_WORD], shape.with(1, CHOICES_IN_WORD));
+            change(part, (places & differences).eq(0))
+        };
+        concat(&Vec::from_iter((0..shape[1] / CHOICES_IN_WORD).map(run)), 1)
+    }
+
+    /// Writes a choice for each row, or zeros.
+    pub fn write_choices(self, choices: Option<Tile<i32>>) {
+        let count = SCALED_ROWS / CHOICES_IN_WORD;
+        let words = choices.map_or(zeros([count, 1]), |choices| {
+            let places = arange(CHOICES_IN_WORD).expand_dims(0) * CHOICE_BITS;
+            (choices.reshape([count, CHOICES_IN_WORD]) << places).reduce_sum(1)
+        });
+        let at = self.choice_words() + arange(count).expand_dims(1);
+        at.store_masked(words, self.notes.choices > 0);
+    }
+
+    /// Where the products of these `rows` with the keys' centres lie, for each one's `choice`.
+    pub fn shifts(self, choice: Tile<i32>, rows: Tile<i32>) -> PtrTile<i32> {
+        let start = self.head + self.notes.shifts + self.block * (CENTRES * SCALED_ROWS);
+        self.notes.words + start + ((choice - 1) * SCALED_ROWS + rows)
+    }
+
+    fn choice_words(self) -> Ptr<i32> {
+        let start = self.block * (SCALED_ROWS / CHOICES_IN_WORD);
+        self.notes.words + (self.head + self.notes.choices + start)
+    }
+}
+
+/// The notes on one head of one sequence.
+#[derive(Clone, Copy, State)]
+pub(super) struct Record {
+    words: Ptr<i32>,
+    exists: Bool,
+    head_dim: I32,
+}
+
+/// A record's words before its centres.
+#[derive(Clone, Copy, State)]
+pub(super) struct Header {
+    /// The first block that each centre serves, and then the first that is drowned.
+    pub firsts: Tile<i32>,
+    pub is_rotated: Bool,
+    pub seed: U32,
+    pub fingerprint: U32,
+}
+
+#[tlx::device]
+impl Header {
+    pub fn new(is_rotated: Bool, seed: U32) -> Self {
+        Self { firsts: full([2 * HEADER], NEVER), is_rotated, seed, fingerprint: val(0u32) }
     }
 }
 
 #[tlx::device]
 impl Record {
-    /// Whether the quantiser wrote it for these rows, or there is none.
-    pub fn is_genuine(self) -> Bool {
-        self.words.load_masked(self.exists, self.mark) == self.mark
+    /// How many centres serve this `block` of the sequence.
+    pub fn centres_at(self, block: I32) -> I32 {
+        let serves = |centre| (self.word(centre, NEVER) <= block).to::<i32>();
+        (0..CENTRES).map(serves).fold(val(0), |count, one| count + one)
     }
 
-    /// The centre's largest magnitude.
-    pub fn peak(self) -> F32 {
-        (self.words + 1).load_masked(self.exists, 0.0)
+    pub fn centres(self) -> I32 {
+        self.centres_at(val(NEVER - 1))
+    }
+
+    pub fn is_drowned_at(self, block: I32) -> Bool {
+        self.word(FIRST_DROWNED, NEVER) <= block
     }
 
     pub fn is_rotated(self) -> Bool {
-        (self.words + 2).load_masked(self.exists & self.notes.has_signs(), 0.0) > 0.0
+        self.word(IS_ROTATED, 0) > 0
     }
 
-    /// What was taken off these columns of each row.
-    pub fn centre(self, columns: Tile<i32>) -> Tile<f32> {
-        self.vector(self.notes.centre, columns, 0.0)
+    /// A hash of the centres and the rotation.
+    pub fn fingerprint(self) -> I32 {
+        self.word(FINGERPRINT, 0)
     }
 
-    /// What they were then multiplied by, ahead of the Hadamard matrix.
-    pub fn signs(self, columns: Tile<i32>) -> Tile<f32> {
-        self.vector(self.notes.signs, columns, 1.0)
+    pub fn seed(self) -> U32 {
+        (self.word(SEED, 0) | (self.word(SEED + 1, 0) << 16)).to()
     }
 
-    fn vector(self, start: I32, columns: Tile<i32>, other: f32) -> Tile<f32> {
-        (self.words + start + columns).load_masked(self.holds(start, columns), other)
+    /// What was taken off these columns of the rows that have made this `choice`.
+    pub fn centre(self, choice: I32, columns: Tile<i32>) -> Tile<f32> {
+        let (at, is_there) = self.centre_words(choice, columns);
+        at.load_masked(is_there, 0).bitcast()
     }
 
-    fn holds(self, start: I32, columns: Tile<i32>) -> Tile<bool> {
-        self.exists & (start > 0) & (columns < self.notes.head_dim)
+    pub fn write_centre(self, choice: I32, centre: Tile<f32>) {
+        let (at, is_there) = self.centre_words(choice, arange(centre.shape()[1]).expand_dims(0));
+        at.store_masked(centre.bitcast(), is_there);
     }
 
-    fn write(self, centre: Tile<f32>, is_rotated: Bool, signs: Tile<f32>) {
-        let (notes, at) = (self.notes, arange(HEADER));
-        let header = select(at.eq(1), centre.abs().reduce_max(1).item(), self.mark);
-        let header = select(at.eq(2), select(is_rotated, val(1.0), 0.0), header);
-        let length = select(notes.centre > 0, notes.centre, notes.signs);
-        (self.words + at).store_masked(header, at < length);
-        let columns = arange(centre.shape()[1]).expand_dims(0);
-        for (start, vector) in [(notes.centre, centre), (notes.signs, signs)] {
-            (self.words + start + columns).store_masked(vector, self.holds(start, columns));
-        }
+    /// `spare` words follow the centres, and become zeros.
+    pub fn write_header(self, header: Header, spare: I32) {
+        let Header { firsts, is_rotated, seed, fingerprint } = header;
+        let fingerprint = select(is_rotated, mix(mix(fingerprint + 1) + seed), fingerprint) >> 2;
+        let words = [is_rotated.to::<u32>(), seed & 0xffff, seed >> 16, fingerprint];
+        let at = arange(2 * HEADER);
+        let place = |all, (index, word): (usize, U32)| select(at.eq(index), word.to::<i32>(), all);
+        let all = (IS_ROTATED..).zip(words).fold(select(at <= FIRST_DROWNED, firsts, 0), place);
+        let beyond = select(at < HEADER, 0, self.head_dim * CENTRES);
+        (self.words + (at + beyond)).store_masked(all, at < spare + HEADER);
     }
-}
 
-/// How [`annotate`] chooses a centre and a rotation.
-#[derive(Clone, Copy, Parameter, State)]
-struct Choice {
-    /// The sample starts at the first row that these queries see through this window.
-    q: Side,
-    window_left: I32,
-    /// The last bits of an `f32` that the centre does without.
-    dropped_bits: U32,
-    seed: U32,
-    /// If it has records, the rotation is that of the keys, of which a head serves `group` heads.
-    keys: Notes,
-    group: I32,
-}
-
-/// Writes the notes on `x`. Its grid has a CTA for each head of each sequence.
-///
-/// The centre is each channel's median, or as near to it as leaves three quarters of the sample no
-/// larger than they were. So a few rows cannot move it far, whatever they hold, and rows of zeros,
-/// which pad a batch, do not count.
-///
-/// A rotation spreads the rounding errors of large channels over small ones, which large queries then
-/// magnify. So a head with a centre is rotated only if its channels are alike, as they came.
-#[tlx::kernel]
-pub fn annotate(
-    head_dim: &usize,
-    x: Desc<bf16>,
-    side: Side,
-    batch: I32,
-    heads: I32,
-    notes: Notes,
-    choice: Choice,
-) {
-    let head_dim = *head_dim;
-    num_warps(head_dim / 32);
-    export_constant("head_dim", head_dim);
-    export_constant("tile_rows", SAMPLE);
-    let ring = Ring::new(local_alloc([SAMPLE, head_dim], 1), 1);
-    let sorted = local_alloc::<bf16>([SAMPLE, head_dim], 1);
-    let (sequence, head) = div_rem(program_id(0), heads);
-    let (mut centre, mut signs) = (zeros([1, head_dim]), random_signs(head_dim, choice.seed));
-    let mut rotates = notes.has_signs();
-    if notes.centre > 0 {
-        let span = side.span(sequence, batch, head);
-        let queries = choice.q.span(sequence, batch, head).len;
-        let first = (span.len - queries - choice.window_left).clamp(0, span.len);
-        ring.producer().claim().load(x, span.at(first, 0));
-        let by_columns = Layout::new().along(1, head_dim, 1);
-        let rows = require_layout(local_load(*ring.consumer().wait()), &by_columns).to::<f32>();
-        let exists = first + arange(SAMPLE).expand_dims(1) < span.len;
-        let is_padding = rows.ne(0.0).to::<i32>().reduce_max(1).eq(0);
-        let counts = exists & !is_padding & (rows.abs() < f32::INFINITY);
-        local_store(sorted[0], sort_columns(select(counts, rows, f32::INFINITY)).to());
-        let finite = counts.to::<i32>().reduce_sum(0);
-        let last = (finite - 1).max(0);
-        let at = |rank| select(finite < 1, 0.0, local_gather(sorted[0], rank, 0).to::<f32>());
-        let [lower, median, upper] = [last / 4, last / 2, last - last / 4].map(at);
-        centre = median.max(upper.min(0.0) * 2.0).min(lower.max(0.0) * 2.0);
-        centre = shortened(centre, choice.dropped_bits);
-        let sizes = at(last - last / 8).max(-at(last / 8));
-        let mean = sizes.reduce_sum(1) / head_dim as f32;
-        let differs = (sizes > mean * ALIKE) | (sizes * ALIKE < mean);
-        rotates &= differs.to::<i32>().reduce_max(1).item() == 0;
+    fn centre_words(self, choice: I32, columns: Tile<i32>) -> (PtrTile<i32>, Tile<bool>) {
+        let at = self.words + ((choice - 1) * self.head_dim + HEADER) + columns;
+        (at, self.exists & (choice > 0) & (columns < self.head_dim))
     }
-    if choice.keys.has_signs() {
-        let keys = choice.keys.of(sequence, batch, div_rem(head, choice.group).0);
-        (signs, rotates) = (keys.signs(arange(head_dim).expand_dims(0)), keys.is_rotated());
+
+    fn word(self, at: usize, other: i32) -> I32 {
+        (self.words + at).load_masked(self.exists, other)
     }
-    notes.of(sequence, batch, head).write(centre, rotates, signs);
-}
-
-/// Puts each in rising order, by a bitonic network.
-fn sort_columns(x: Tile<f32>) -> Tile<f32> {
-    let count = x.shape()[0];
-    let mut rows = Vec::from_iter((0..count).map(|row| x.slice([row, 0], x.shape().with(0, 1))));
-    for run in (1..=count.ilog2()).map(|bits| 1usize << bits) {
-        for apart in (0..run.ilog2()).rev().map(|bits| 1 << bits) {
-            for row in (0..count).filter(|row| row & apart == 0) {
-                let (low, high) =
-                    if row & run == 0 { (row, row + apart) } else { (row + apart, row) };
-                (rows[low], rows[high]) = (rows[low].min(rows[high]), rows[low].max(rows[high]));
-            }
-        }
-    }
-    concat(&rows, 0)
-}
-
-/// The nearest numbers whose last `bits` are zeros.
-fn shortened(x: Tile<f32>, bits: U32) -> Tile<f32> {
-    (((x.bitcast::<u32>() + ((val(1u32) << bits) >> 1)) >> bits) << bits).bitcast()
-}
-
-/// 1 or -1 for each column, by the top bit of a hash.
-fn random_signs(columns: usize, seed: U32) -> Tile<f32> {
-    let mix = |x: Tile<u32>| (x ^ (x >> 16)) * 0x045d_9f3b;
-    let hash = mix(mix(mix(arange(columns).to::<u32>() + seed * 256)));
-    1.0 - (hash >> 31).to::<f32>().expand_dims(0) * 2.0
 }

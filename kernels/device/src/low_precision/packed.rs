@@ -4,7 +4,7 @@
 use tlx::*;
 
 use super::SCALED_ROWS;
-use super::scales::first_block;
+use super::notes::first_block;
 use crate::problem::{Side, Span};
 use crate::work::Work;
 

@@ -1,30 +1,22 @@
-//! FP8's scales, and the softmax that applies them.
+//! What the forward pipelines read of their inputs' scales and notes, for each block.
 //!
-//! Those of Q and K join the factor on the scores. Those of V join the weights, as a shift of the
-//! softmax, so the output is not rescaled when a block has another scale than the last. A variant's
-//! `score` must see true scores, so there those of Q and K join the conversion to its unit.
+//! FP8's scales of Q and K join the factor on the scores. Those of V join the weights, as a shift of
+//! the softmax, so the output is not rescaled when a block has another scale than the last.
+//!
+//! A fault in either makes that factor NaN, and leaves a complaint for the host.
+
+use std::f32::consts::LOG2_E;
 
 use tlx::*;
 
 use super::SCALED_ROWS;
+use super::notes::{BlockNotes, Choices, Notes, Summary, first_block, seal};
 use super::watch::Watch;
-use crate::forward::normaliser::{new_softmax, with_sink};
-use crate::mask::Mask;
-use crate::polynomial::exp2_partly_by_polynomial;
+use crate::guard::{complaint, raise};
 use crate::problem::{Side, Span};
-use crate::rules::{Features, Rules};
-use crate::schedule::first_slot;
+use crate::rules::Rules;
 use crate::work::Work;
-use crate::{Problem, Softmax, Variant};
-
-/// The weight of a row's maximum, and how far that maximum may lag, in powers of two. Their sum
-/// must stay below log2(448), or weights would saturate in `e4m3` but not in their sum.
-const LIFT: f32 = 5.0;
-const SLACK: f32 = 3.75;
-const _: () = assert!(LIFT + SLACK < 8.8);
-
-/// So many weights are added up to see whether one is too large. Equal ones must stay within the slack.
-const CHECKED: usize = 8;
+use crate::{Problem, Variant};
 
 /// A smaller scale counts as this, so that the ratio of two stays finite.
 pub(super) const LEAST_SCALE: f32 = 1.0 / (1u128 << 64) as f32;
@@ -33,16 +25,34 @@ pub(super) const LEAST_SCALE: f32 = 1.0 / (1u128 << 64) as f32;
 /// row is then NaN.
 const WIDEST_GAP: f32 = 100.0;
 
-/// The maximum of a row that has seen nothing starts this many powers of two above the softmax's floor,
-/// so that shifts by the values' scales leave it above.
-const SHIFT_ROOM: f32 = (1 << 22) as f32;
+/// The kinds of complaint, as the host numbers them.
+const DROWNED: usize = 0;
+const NEGATIVE: usize = 1;
+const NOT_GENUINE: usize = 2;
 
-/// The launch arguments that scale Q, K and V.
+/// The launch arguments that scale Q, K and V in FP8.
 #[derive(Clone, Copy, Parameter, State)]
 pub(super) struct Scales {
     q: Strided,
     k: Strided,
     v: Strided,
+    /// Those of the queries that [`requantise`](super::requantise) wrote.
+    restored: Strided,
+}
+
+/// The launch arguments about the notes of Q, K and V.
+#[derive(Clone, Copy, Parameter, State)]
+pub(super) struct AllNotes {
+    q_notes: Notes,
+    pub k_notes: Notes,
+    pub v_notes: Notes,
+    /// The queries' own, or those that `requantise` wrote.
+    pub q_shifts: Notes,
+    /// What the queries have been multiplied by since their shifts were taken.
+    pub sign: F32,
+    /// Whether `requantise` wrote all queries, and not only those with centres.
+    restores_all: Bool,
+    alarm_word: Ptr<i64>,
 }
 
 /// A scale for each block of each head of each sequence. A stride of 0 repeats one.
@@ -52,11 +62,6 @@ pub(super) struct Strided {
     sequence_stride: I32,
     head_stride: I32,
     block_stride: I32,
-}
-
-/// The number of a sequence's first block, along the scales' axis of blocks.
-pub(super) fn first_block(side: Side, sequence: I32, span: Span) -> I32 {
-    select(side.is_jagged(), first_slot(span.end - span.len, sequence, SCALED_ROWS), 0)
 }
 
 /// The scales of one head of one sequence.
@@ -80,52 +85,165 @@ impl Run {
     }
 }
 
-/// The scales of a tile's keys and values.
+/// What turns a product of unscaled numbers into the unit of [the softmax](super::softmax).
+pub(super) fn per_product<V: Variant>(rules: Rules<V>) -> F32 {
+    rules.problem.scale * if rules.features.transforms { rules.unit().recip() } else { val(LOG2_E) }
+}
+
+/// The scales and the notes of the inputs. The tensor cores apply MXFP8's scales, so it has none here.
+#[derive(Clone, Copy, State)]
+pub(super) struct Inputs {
+    pub problem: Problem,
+    pub scales: Option<Scales>,
+    pub notes: AllNotes,
+}
+
+/// What a block of queries has.
+#[derive(Clone, Copy, State)]
+pub(super) struct QueryScale {
+    /// With [`per_product`] in it.
+    pub scale: F32,
+    /// Whether its data is that which `requantise` wrote.
+    pub is_restored: Bool,
+}
+
+/// The scales and the notes of a tile's keys and values.
 #[derive(Clone, Copy, State)]
 pub(super) struct KeyScales {
-    runs: [Run; 2],
+    runs: Option<[Run; 2]>,
+    notes: [BlockNotes; 2],
+    seal: I32,
     has_keys: Bool,
+    alarm_word: Ptr<i64>,
 }
 
 #[tlx::device]
-impl KeyScales {
-    pub fn new(problem: Problem, Scales { k, v, .. }: Scales, work: Work) -> Self {
-        let runs = [k, v].map(|of| Run::new(of, problem.k, work.sequence, work.k));
-        Self { runs, has_keys: work.k.len > 0 }
+impl Inputs {
+    /// For the block that has the tile's query `row`.
+    pub fn queries<V: Variant>(self, rules: Rules<V>, work: Work, row: I32) -> QueryScale {
+        let (Self { problem, notes, .. }, sequence) = (self, work.sequence);
+        let exists = (work.k.len > 0) & (row < work.out.len);
+        let keys = notes.k_notes.record(
+            select(notes.q_notes.has_shifts(), sequence, -1),
+            problem.batch,
+            work.k.head,
+        );
+        let own = notes.q_notes.first(problem.q, sequence, work.q()).at(row);
+        let summary = own.summary(seal(work.out, keys.fingerprint()), exists);
+        let is_restored = exists & (notes.restores_all | summary.choices.has_centre());
+        let load =
+            |of: Strided, is_due| Run::new(of, problem.q, sequence, work.out).load(row, is_due);
+        let scale = self.scales.map_or(val(1.0), |all| load(all.q, exists));
+        let restored = self.scales.map_or(val(1.0), |all| load(all.restored, is_restored));
+        let one = verify(notes.alarm_word, [(0, scale, summary.of_no_keys())]);
+        QueryScale {
+            scale: per_product(rules) * select(is_restored, restored, scale) * one,
+            is_restored,
+        }
     }
 
-    /// Loads those of the key and of the value at `row`. Call it well before they are needed.
-    pub fn at(self, row: I32) -> [F32; 2] {
-        self.runs.map(|run| run.load(row, self.has_keys))
+    pub fn keys(self, work: Work) -> KeyScales {
+        let (side, AllNotes { k_notes, v_notes, alarm_word, .. }) = (self.problem.k, self.notes);
+        let run = |of| Run::new(of, side, work.sequence, work.k);
+        KeyScales {
+            runs: self.scales.map(|all| [all.k, all.v].map(run)),
+            notes: [k_notes, v_notes].map(|of| of.first(side, work.sequence, work.k)),
+            seal: seal(work.k.with_len(work.allotted_keys), val(0)),
+            has_keys: work.k.len > 0,
+            alarm_word,
+        }
     }
 }
 
-/// What a block's scales do to the softmax.
+/// Gives 1, or NaN after a complaint about one of these inputs.
+#[tlx::device]
+pub(super) fn verify<const N: usize>(
+    alarm_word: Ptr<i64>,
+    inputs: [(usize, F32, Summary); N],
+) -> F32 {
+    let faults = inputs.into_iter().flat_map(|(input, scale, summary)| {
+        let all = [
+            (DROWNED, summary.is_drowned),
+            (NEGATIVE, scale < 0.0),
+            (NOT_GENUINE, !summary.is_genuine),
+        ];
+        all.map(|(kind, is_due)| (input, kind, is_due))
+    });
+    let faults = Vec::from_iter(faults);
+    let has_fault = faults.iter().fold(val(false), |any, fault| any | fault.2);
+    if has_fault {
+        let complaints = faults
+            .iter()
+            .map(|&(input, kind, is_due)| complaint(full([1], is_due), input, kind, zeros([1])));
+        raise(alarm_word, complaints.fold(zeros([1]), Tile::max).item());
+    }
+    select(has_fault, f32::NAN, val(1.0))
+}
+
+/// The scales and the summaries of a block of keys and of its values.
+pub(super) type Loaded = ([F32; 2], [Summary; 2]);
+
+#[tlx::device]
+impl KeyScales {
+    /// Loads those of the key and of the value at `row`. Call it well before they are needed.
+    pub fn load(self, row: I32) -> Loaded {
+        let scales =
+            self.runs.map_or([val(1.0); 2], |runs| runs.map(|it| it.load(row, self.has_keys)));
+        (scales, self.notes.map(|it| it.at(row).summary(self.seal, self.has_keys)))
+    }
+
+    /// The keys' scale, and the rest. `unit` follows the values' scale, as a power of two, from 0.
+    pub fn block(self, loaded: Loaded, unit: &mut F32, watch: Watch) -> (F32, BlockScales) {
+        let ([of_keys, of_values], [keys, values]) = loaded;
+        let one =
+            verify(self.alarm_word, [(1, of_keys, keys), (2, of_values, values.of_no_keys())]);
+        let choices = [keys.choices, values.choices];
+        let mut scales = BlockScales { choices, ..BlockScales::unscaled().again(watch) };
+        if self.runs.is_some() {
+            let before = std::mem::replace(unit, at_least(of_values, LEAST_SCALE).log2());
+            let power = *unit - before;
+            let growth = [power, select(power < -WIDEST_GAP, f32::NAN, power.exp2())];
+            scales = BlockScales { growth, watch: watch.after(power), choices };
+        }
+        (of_keys * one, scales)
+    }
+}
+
+/// The factor on a block's products, from the product of all that scales them.
+pub(super) fn factor(scales: F32) -> F32 {
+    // Zero times a hidden score would be NaN.
+    at_least(scales, f32::MIN_POSITIVE)
+}
+
+/// What a block does to the softmax, whatever the queries.
 #[derive(Clone, Copy, State)]
 pub(super) struct BlockScales {
-    pub of_keys: F32,
-    /// The scale of the values, as a power of two.
-    pub unit: F32,
     /// The values' scale divided by the previous block's: its log2, and the ratio itself.
-    growth: [F32; 2],
+    pub growth: [F32; 2],
     pub watch: Watch,
+    /// Those of the keys, and those of the values.
+    pub choices: [Choices; 2],
 }
 
 #[tlx::device]
 impl BlockScales {
     pub const FIELDS: usize = 8;
 
-    /// The unit before a tile's first block is 0.
-    pub fn new([of_keys, of_values]: [F32; 2], unit_before: F32, watch: Watch) -> Self {
-        let unit = at_least(unless_negative(of_values), LEAST_SCALE).log2();
-        let power = unit - unit_before;
-        let growth = [power, select(power < -WIDEST_GAP, f32::NAN, power.exp2())];
-        Self { of_keys: unless_negative(of_keys), unit, growth, watch: watch.after(growth[0]) }
+    pub fn unscaled() -> Self {
+        let (watch, choices) =
+            (Watch { ample: val(0.0), floor: val(0.0) }, [Choices::uncentred(); 2]);
+        Self { growth: [val(0.0), val(1.0)], watch, choices }
+    }
+
+    /// For a block that has the same scales and notes as this one.
+    pub fn again(self, watch: Watch) -> Self {
+        Self { growth: [val(0.0), val(1.0)], watch, ..self }
     }
 
     pub fn write(self, to: Smem<f32>) {
-        let Self { of_keys, unit, growth, watch } = self;
-        let fields = [of_keys, unit, growth[0], growth[1], watch.ample, watch.floor];
+        let Self { growth, watch, choices } = self;
+        let [keys, values] = choices.map(|it| it.0.bitcast::<f32>());
+        let fields = [growth[0], growth[1], watch.ample, watch.floor, keys, values];
         for (at, field) in fields.into_iter().enumerate() {
             local_store(to.slice([at], [1]), full([1], field));
         }
@@ -133,151 +251,13 @@ impl BlockScales {
 
     pub fn read(from: Smem<f32>) -> Self {
         let field = |at: usize| local_load(from.slice([at], [1])).item();
-        let watch = Watch { ample: field(4), floor: field(5) };
-        Self { of_keys: field(0), unit: field(1), growth: [field(2), field(3)], watch }
+        let (growth, watch) = ([field(0), field(1)], Watch { ample: field(2), floor: field(3) });
+        Self { growth, watch, choices: [4, 5].map(|at| Choices(field(at).bitcast())) }
     }
-}
-
-/// No result passes for right if a scale is negative.
-#[tlx::device]
-fn unless_negative(scale: F32) -> F32 {
-    select(scale < 0.0, f32::NAN, scale)
 }
 
 /// A NaN stays one, which `max` would not let it.
 #[tlx::device]
 fn at_least(x: F32, least: f32) -> F32 {
     select(x < least, least, x)
-}
-
-/// Refuses a variant that FP8 cannot apply, and tells the host whether the keys may be centred.
-pub(super) fn admit(features: Features) {
-    assert!(
-        !features.is_pointwise && !features.drops,
-        "FP8 takes no `activation` or `dropout`, as only a softmax's weights are sure to fit `e4m3`"
-    );
-    export_constant("changes_scores", features.transforms);
-}
-
-/// A softmax whose weights are rounded to `e4m3`.
-#[derive(Clone, Copy, State)]
-pub(super) struct Fp8Softmax {
-    softmax: Softmax,
-    /// The problem's scale times that of the queries.
-    scale: F32,
-    /// The scale of the latest values, as a power of two.
-    pub unit: F32,
-    /// Whether the scales of Q and K are applied before the variant's `score`, and not in the exponent.
-    sees_true_scores: bool,
-}
-
-#[tlx::device]
-impl Fp8Softmax {
-    /// For `rows` queries of a tile from `offset` on, which lie in one block.
-    pub fn new<V: Variant>(
-        rules: Rules<V>,
-        scales: Option<Scales>,
-        work: Work,
-        (offset, rows): (I32, usize),
-    ) -> Self {
-        let (first, mut scale) = (work.first + offset, rules.problem.scale);
-        if let Some(Scales { q, .. }) = scales {
-            let of_queries = Run::new(q, rules.problem.q, work.sequence, work.q());
-            let exists = (work.k.len > 0) & (first < work.out.len);
-            scale *= unless_negative(of_queries.load(first, exists));
-        }
-        let mut softmax = new_softmax(rules, rows).lifted(LIFT);
-        let sees_true_scores = rules.features.transforms;
-        if sees_true_scores {
-            softmax.shift(full([1, 1], -SHIFT_ROOM), full([1, 1], 1.0));
-        }
-        Self { softmax, scale, unit: val(0.0), sees_true_scores }
-    }
-
-    /// What [`Mask::apply`] makes of the products of a `block` whose keys have the scale `of_keys`.
-    pub fn scores<V: Variant>(
-        self,
-        (mask, block): (Mask<V>, I32),
-        products: Tile<f32>,
-        of_keys: Option<F32>,
-    ) -> Tile<f32> {
-        match of_keys.filter(|_| self.sees_true_scores) {
-            Some(of_keys) => {
-                let to_units = self.scale * unless_negative(of_keys) * mask.rules.unit().recip();
-                mask.apply_in_units(products * to_units, block)
-            }
-            None => mask.apply(products, block),
-        }
-    }
-
-    /// Goes on to a block with these scales.
-    pub fn enter(&mut self, BlockScales { of_keys, unit, growth, .. }: BlockScales) {
-        if !self.sees_true_scores {
-            // Zero times a hidden score would be NaN.
-            self.softmax.set_scale(at_least(self.scale * of_keys, f32::MIN_POSITIVE));
-        }
-        self.softmax.shift(full([1, 1], growth[0]), full([1, 1], growth[1]));
-        self.unit = unit;
-    }
-
-    /// As [`Softmax::raise`].
-    pub fn raise(&mut self, scores: Tile<f32>) -> Tile<f32> {
-        self.softmax.raise(scores, SLACK)
-    }
-
-    /// Makes each row's maximum follow a block's `highest` score: up by [`Self::raise`], or down as
-    /// the `watch` has it. Returns the factor on the row's earlier results.
-    pub fn follow(&mut self, highest: Tile<f32>, watch: Watch) -> Tile<f32> {
-        let fall = watch.fall(self.softmax, highest);
-        let factor = self.raise(highest) * fall.exp2();
-        self.softmax.shift(fall, fall.exp2());
-        factor
-    }
-
-    /// The weights of `scores`, if no maximum must rise for them.
-    pub fn guess(self, scores: Tile<f32>) -> Tile<f32> {
-        self.softmax.powers(scores).exp2()
-    }
-
-    /// [`Self::follow`] and [`Self::weights`], which give the `guess` unless a maximum moves. Sums that
-    /// are needed anyway tell whether one may, so a step seldom has to look for its maxima. `rescale`
-    /// gets `earlier` and the factor, if there is one.
-    pub fn confirm<S: State>(
-        &mut self,
-        scores: Tile<f32>,
-        guess: Tile<f32>,
-        watch: Watch,
-        earlier: &mut S,
-        rescale: fn(&mut S, Tile<f32>),
-    ) -> Tile<e4m3> {
-        let shape = [guess.shape()[0], guess.shape()[1] / CHECKED];
-        let round_and_add = |probs: Tile<f32>| {
-            let parts = (0..CHECKED).map(|part| probs.slice([0, part * shape[1]], shape));
-            (probs.to::<e4m3>(), parts.reduce(|a, b| a + b).expect("there are parts"))
-        };
-        let (mut probs, mut sums) = round_and_add(guess);
-        if (sums > (LIFT + SLACK).exp2()).any_in_warp() | watch.may_fall(self.softmax) {
-            let highest = scores.reduce_max(1);
-            let rises = self.softmax.powers(highest) > LIFT + SLACK;
-            if (rises | (watch.fall(self.softmax, highest) > 0.0)).any_in_warp() {
-                rescale(earlier, self.follow(highest, watch));
-                (probs, sums) = round_and_add(self.guess(scores));
-            }
-        }
-        self.softmax.add(sums);
-        probs
-    }
-
-    /// The weights of `scores`, of which `polynomial` in 16 do without the special-function unit.
-    pub fn probs(&mut self, scores: Tile<f32>, polynomial: usize) -> Tile<e4m3> {
-        self.softmax.weights_by(scores, |x| exp2_partly_by_polynomial(x, polynomial)).to()
-    }
-
-    /// As [`Softmax::finish`], with the variant's sink.
-    pub fn finish<V: Variant>(self, mask: Mask<V>) -> (Tile<f32>, Tile<f32>) {
-        let (normaliser, lse) = self.softmax.finish();
-        // A sum that has overflowed must not pass for a row of zeros.
-        let normaliser = select(lse == f32::INFINITY, f32::NAN, normaliser * self.unit.exp2());
-        with_sink(mask, (normaliser, lse))
-    }
 }

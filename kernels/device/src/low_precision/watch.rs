@@ -54,6 +54,10 @@ impl Watch {
         Self { floor: select(growth < -STEEP, FALLEN, self.floor), ..self }
     }
 
+    pub fn only_if(self, applies: Bool) -> Self {
+        Self { floor: select(applies, self.floor, f32::NEG_INFINITY), ..self }
+    }
+
     /// False if no maximum of this warp falls. It needs no other thread's sums.
     pub fn may_fall(self, softmax: Softmax) -> Bool {
         let mut may = val(false);

@@ -3,7 +3,7 @@
 Each check gives errors as shares of what they may be.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
@@ -71,6 +71,26 @@ class Batch(NamedTuple):
                 expanded.append(fp8.expand_mx(*own, part, along_sequence))
         return expanded
 
+    def centres(self, x: Tensor, scales: Tensor) -> list[Tensor]:
+        """For each sequence, the centre that each row has lost, by the notes in `scales`."""
+        blocks, head_dim = _notes.shape(x, self.offsets(x.device), _notes.PLAIN)[2], x.shape[-1]
+        words = scales[:, :, blocks:].flatten(2).view(torch.int32)[..., blocks:]
+        starts, lost = list(accumulate(self.lengths, initial=0)), []
+        for index, part in enumerate(self.split(x)):
+            block, record = starts[index] // fp8.BLOCK_ROWS + index + 1, index
+            own, block, record = (
+                (words[0], block, record) if self.is_jagged else (words[index], 0, 0)
+            )
+            rows = torch.arange(len(part), device=x.device)
+            choices = (own[:, 16 * block + rows // 8] >> rows % 8 * 4) & 7
+            start = 16 * blocks + record * (16 + 4 * head_dim) + 16
+            table = (
+                own[:, start : start + 4 * head_dim].view(torch.float32).reshape(-1, 4, head_dim)
+            )
+            table = torch.nn.functional.pad(table.double(), (0, 0, 1, 0))
+            lost.append(table[torch.arange(len(table)), choices.T])
+        return lost
+
     def dequantise(self, data: Tensor, scales: Tensor, along_sequence: bool) -> list[Tensor]:
         pairs = zip(self.split(data), self.scales(data, scales, along_sequence), strict=True)
         return [part.double() * by for part, by in pairs]
@@ -122,7 +142,7 @@ def check_forward(
     *,
     is_mx: bool = False,
     dtype: torch.dtype = E4M3,
-    keys: int = fp8.BLOCK_ROWS,
+    constants: Mapping[str, int] | None = None,
     softcap: float = 0.0,
     blocks: Tensor | None = None,
 ) -> Shares:
@@ -132,6 +152,7 @@ def check_forward(
     weights. Against that reference, it may be a tenth of that error, but only where scores are
     summed in float32: otherwise some weights round the other way. They also do under a soft cap,
     whose tanh is good to 2^-11, and with `blocks`, which the reference visits in another order.
+    `constants` are the kernel's, or else those of Blackwell's.
     """
     device, sides = inputs[0].device, (case.queries, case.keys, case.keys)
     pairs = [
@@ -158,7 +179,9 @@ def check_forward(
         if blocks is not None:
             mask["visible"] = visible_scores(blocks[index], len(qkv[0]), len(qkv[1]))
         exact, exact_lse = _reference.dense(*qkv, **mask)
-        plain = fp8.forward(qkv[0], qkv[1], qkv[2], None if is_mx else unit, keys=keys, **mask)
+        plain = fp8.forward(
+            qkv[0], qkv[1], qkv[2], None if is_mx else unit, constants=constants or {}, **mask
+        )
         _judge(shares, "out", own_out, exact, plain)
         bound = (2e-3 if is_short else 1e-5) * (5 + exact_lse.nan_to_num(neginf=0).abs())
         gaps = _reference.distance(own_lse, exact_lse) / (bound + softcap * 2**-11)
@@ -177,21 +200,21 @@ def check_backward(case: Case, inputs: Sequence[Tensor], deterministic: bool = F
     sides, names = (case.queries, case.keys, case.keys), ("dq", "dk", "dv")
     mask: dict[str, Any] = {"causal": case.causal, "window": case.window}
     shares = dict.fromkeys([*names, *(f"rounded {name}" for name in names)], 0.0)
-    for index in range(len(case.queries.lengths)):
+    offsets = case.keys.offsets(out.device)
+    lost = [case.keys.centres(x, quantise_mxfp8(x, offsets)[1]) for x in inputs[1:]]
+    for index, centres in enumerate(zip(*lost, strict=True)):
         qkv, found = (
             [side.split(x)[index] for side, x in zip(sides, all_, strict=True)]
             for all_ in (inputs, gradients)
         )
         own_out, own_dout = (case.queries.split(x.detach())[index] for x in (out, dout))
         own_dlse = case.queries.split(dlse, 1)[index].double()
-        unseen = 0 if case.window[0] is None else len(qkv[1]) - len(qkv[0]) - case.window[0]
-        centre = fp8.centre(qkv[1][max(unseen, 0) :])
-        qkv[1] = (qkv[1] - centre).bfloat16()
-        wide = [fp8.through_mx(x).requires_grad_() for x in qkv]
-        upstream = own_dout.double(), own_dlse
-        outputs = _reference.dense(wide[0], wide[1] + centre, wide[2], **mask)
-        exact = torch.autograd.grad(outputs, wide, upstream)
-        plain = fp8.backward(qkv, centre, own_out, own_dout, own_dlse, **mask)
+        pairs = zip(qkv, (0, *centres), strict=True)
+        rounded = [fp8.through_mx((x - centre).bfloat16()) + centre for x, centre in pairs]
+        wide = [x.clone().requires_grad_() for x in rounded]
+        outputs = _reference.dense(wide[0], wide[1], wide[2], **mask)
+        exact = torch.autograd.grad(outputs, wide, (own_dout.double(), own_dlse))
+        plain = fp8.backward(rounded, centres[0], own_out, own_dout, own_dlse, **mask)
         for results in zip(names, found, exact, plain, strict=True):
             _judge(shares, *results)
     return shares
@@ -215,7 +238,7 @@ def check_fp8_quantiser(
     exact = x.double()
     if seed is not None:
         exact = exact @ fp8.rotation(x.shape[-1], seed).to(x.device)
-    blocks = _notes.shape(x, side.offsets(x.device), 0)[2]
+    blocks = _notes.shape(x, side.offsets(x.device), _notes.PLAIN)[2]
     shares = {"scales": 0.0 if (scales[..., :blocks] > 0).all() else torch.inf, "data": 0.0}
     parts = zip(side.split(exact), side.split(data), side.scales(data, scales), strict=True)
     for wanted, codes, by in parts:
@@ -246,15 +269,10 @@ def check_mx_quantiser(side: Batch, x: Tensor) -> Shares:
 
 
 def check_centre(side: Batch, x: Tensor) -> Shares:
-    """The notes hold exactly the reference's centre."""
-    offsets, head_dim = side.offsets(x.device), x.shape[-1]
-    scales = quantise_fp8(x, offsets, rotation_seed=0)[1]
-    records = scales[..., _notes.shape(x, offsets, 0)[2] :]
-    length = _notes.fp8_length(x, centred=True, rotated=True)
-    all_ = torch.split(records[0], length, -1) if side.is_jagged else records.unbind()
-    pairs = zip(all_, side.split(x), strict=True)
-    found = (it[:, -2 * head_dim : -head_dim].double().equal(fp8.centre(of)) for it, of in pairs)
-    return {"centre": 0.0 if all(found) else torch.inf}
+    """Each row of `x`, which is `shifted`, has lost exactly the reference's centre."""
+    lost = side.centres(x, quantise_fp8(x, side.offsets(x.device))[1])
+    pairs = zip(lost, side.split(x), strict=True)
+    return {"centre": 0.0 if all((it == fp8.centre(of)).all() for it, of in pairs) else torch.inf}
 
 
 def check_round_trip(side: Batch, x: Tensor) -> Shares:
@@ -296,7 +314,7 @@ def check_kernel(
     for title, case in cases(*extents):
         inputs = case.inputs(head_dim, device)
         if kind == "forward":
-            how: dict[str, Any] = {"is_mx": family == "mxfp8", "keys": constants["block_rows"]}
+            how: dict[str, Any] = {"is_mx": family == "mxfp8", "constants": constants}
             how["softcap"] = 2.0 if kernel.variant else 0.0
             how["blocks"] = case.random_blocks(device) if kernel.is_sparse else None
             yield title, check_forward(case, inputs, dtype=dtype, **how)
@@ -304,14 +322,14 @@ def check_kernel(
             yield title, check_backward(case, inputs)
         elif kind == "restore_dq":
             yield title, check_backward(case, case.shifted_inputs(head_dim, device))
-        elif kind == "restore":
-            q, k, v = case.shifted_inputs(128, device)
-            v = case.keys.shifted(v)
-            data, scales = quantise_fp8(v, case.keys.offsets(device))
-            outputs = fp8_attention(q, k, data, v_descale=scales, **case.options(device))
-            yield title, judge_outputs(case, (q, k, v), *outputs)
+        elif kind == "requantise":
+            q, k, v = case.shifted_inputs(head_dim, device)
+            data, v = q.to(E4M3), case.keys.shifted(v)
+            values, scales = quantise_fp8(v, case.keys.offsets(device))
+            outputs = fp8_attention(data, k, values, v_descale=scales, **case.options(device))
+            yield title, judge_outputs(case, (data, k, v), *outputs)
         elif kind == "annotate":
-            yield title, check_centre(case.keys, case.keys.shifted(inputs[2]))
+            yield title, check_centre(case.keys, case.shifted_inputs(head_dim, device)[1])
         elif kind == "dequantise":
             yield title, check_round_trip(case.keys, case.keys.shifted(inputs[2]))
         elif family == "mxfp8":

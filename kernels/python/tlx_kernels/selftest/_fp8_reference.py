@@ -4,7 +4,7 @@ Each function works on one sequence, `[length, heads, head_dim]`, and gives floa
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ BLOCK_ROWS = 128
 LIFT, SLACK = 5.0, 3.75
 AMPLE, FAINT, FALLEN, DEEPEST, PERIOD, STEEP = 0.125, -5.0, -1.0, 24.0, 256, 2.0
 LEAST_SCALE = 2.0**-64
-SAMPLE = 64
+SAMPLE = 32
 
 Window = tuple[int | None, int | None]
 
@@ -48,7 +48,7 @@ def rotation(head_dim: int, seed: int) -> Tensor:
 
 
 def centre(x: Tensor) -> Tensor:
-    """`[heads, head_dim]`, of finite rows that are not all zeros."""
+    """`[heads, head_dim]`, the first centre that finite rows would have, none of them all zeros."""
     sample = x[:SAMPLE].detach().double()
     if (last := len(sample) - 1) < 0:
         return sample.sum(0)
@@ -109,17 +109,20 @@ def forward(
     v: Tensor,
     v_scales: Tensor | None = None,
     *,
-    keys: int = BLOCK_ROWS,
+    constants: Mapping[str, int],
     scale: float | None = None,
     causal: bool = False,
     window: Window = (None, None),
     softcap: float = 0.0,
     visible: Tensor | None = None,
 ) -> Tensor:
-    """The output, with the weights rounded as in a kernel that takes `keys` at a time.
+    """The output, with the weights rounded as in a kernel that exports these `constants`.
 
     The inputs are already multiplied by their scales. `v_scales` has FP8's for each element.
+    Each `eager_rows` queries have no slack within two steps of the last key that their first sees.
     """
+    block_keys, eager_rows = constants.get("block_rows", BLOCK_ROWS), constants.get("eager_rows", 0)
+    keys = constants.get("step_keys", block_keys)
     powers = _scores(q, k, scale, causal, window, softcap, visible) / math.log(2)
     units = _for_heads(torch.ones_like(v) if v_scales is None else v_scales, q)[..., 0].T[:, None]
     unit_powers = units.clamp(min=LEAST_SCALE).log2()
@@ -128,18 +131,21 @@ def forward(
     weights, shifts = torch.empty_like(powers), torch.empty_like(powers)
     so_far = torch.full_like(shift, -math.inf)
     left, right = (math.inf if bound is None or bound < 0 else bound for bound in window)
-    width = left + (0 if causal else right) + 1
+    right = 0 if causal else right
+    width, rows = left + right + 1, torch.arange(len(q), device=q.device)[:, None]
+    ends = (rows - rows % max(eager_rows, 1) + len(k) - len(q) + right + 1).clamp(max=len(k))
     for first in reversed(range(0, len(k), keys)):
         block, unit = (..., slice(first, first + keys)), unit_powers[..., first, None]
         highest = powers[block].amax(-1, keepdim=True)
         is_ample = (so_far + unit - shift).exp2() >= AMPLE * min(first + keys, width)
         so_far = torch.logaddexp2(so_far, _log2_sum(powers[block] - unit))
-        floor = FAINT if (first + 2 * keys) % PERIOD == 0 else -math.inf
+        floor = FAINT if (first + keys + block_keys) % PERIOD == 0 else -math.inf
         is_steep = unit < unit_powers[..., min(first + keys, len(k) - 1), None] - STEEP
         is_faint = highest - shift < torch.where(is_steep, FALLEN, floor)
         fallen = torch.maximum(highest - FALLEN, shift - DEEPEST)
         shift = torch.where(is_faint & (highest > -math.inf) & ~is_ample, fallen, shift)
-        shift = torch.where(highest - shift > LIFT + SLACK, highest - LIFT, shift)
+        slack = torch.where((first + 2 * keys > ends) & (eager_rows > 0), 0, SLACK)
+        shift = torch.where(highest - shift > LIFT + slack, highest - LIFT, shift)
         weights[block], shifts[block] = (powers[block] - shift).exp2(), shift
     factors = (shifts - shift).exp2() / units.clamp(min=LEAST_SCALE)
     total = (weights * factors).sum(-1, keepdim=True)
@@ -153,7 +159,7 @@ def _log2_sum(powers: Tensor) -> Tensor:
 
 def backward(
     inputs: Sequence[Tensor],
-    centre: Tensor,
+    centres: Tensor,
     out: Tensor,
     dout: Tensor,
     dlse: Tensor,
@@ -162,19 +168,25 @@ def backward(
     causal: bool = False,
     window: Window = (None, None),
 ) -> list[Tensor]:
-    """MXFP8's `dq`, `dk` and `dv`, from the unrounded `q`, centred `k`, `v` and `dout`."""
-    q, k, v, rounded_dout = (through_mx(x) for x in (*inputs, dout))
+    """MXFP8's `dq`, `dk` and `dv`, from the rounded `q`, `k` and `v`, and the unrounded `dout`.
+
+    `centres` has the one that each key had lost when it was rounded.
+    """
+    (q, k, v), rounded_dout = inputs, through_mx(dout)
     weights = _scores(q, k, scale, causal, window).softmax(-1).nan_to_num(0)
     delta = (out.double() * rounded_dout).sum(-1).T - dlse
     dweights = torch.einsum("qhd,khd->hqk", rounded_dout, _for_heads(v, q))
-    dscores = through_mx(weights * (dweights - delta[..., None]), (1, 32, 32))
-    dscores = dscores * _factor(scale, q)
+    unrounded = weights * (dweights - delta[..., None])
+    dscores = through_mx(unrounded, (1, 32, 32)) * _factor(scale, q)
     dk = torch.einsum("hqk,qhd->khd", dscores, q)
     dv = torch.einsum("hqk,qhd->khd", through_mx(weights, (1, 32, 1)), rounded_dout)
     groups = (k.shape[1], q.shape[1] // k.shape[1])
-    dq = torch.einsum("hqk,khd->qhd", dscores, _for_heads(k, q))
-    through_lse = (dlse * weights.sum(-1)).T[..., None] * _factor(scale, q)
-    dq = dq + through_lse * _for_heads(centre[None], q)
+    dq = torch.einsum("hqk,khd->qhd", dscores, _for_heads(k - centres, q))
+    if len(k):
+        centres = _for_heads(centres, q) * _factor(scale, q)
+        own = centres[(torch.arange(len(q)) + len(k) - len(q)).clamp(min=0)]
+        rest = (dlse * weights.sum(-1) - unrounded.sum(-1)).T[..., None]
+        dq = dq + torch.einsum("hqk,khd->qhd", unrounded, centres) + rest * own
     return [dq, *(torch.unflatten(x, 1, groups).sum(2) for x in (dk, dv))]
 
 

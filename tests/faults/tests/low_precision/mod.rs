@@ -11,6 +11,9 @@ use super::{Harmless, RECIPES, Recipe, Trial, ZIGZAG, deleted, judge, with_store
 /// Hopper sets the output aside twice, and a tile follows.
 const LONG: Recipe = Recipe { lengths: &[(9, 2200), (9, 1100)], ..ZIGZAG };
 
+/// Its keys and values have centres, which change within blocks.
+static CENTRED: Recipe = Recipe { lengths: &[(140, 300), (70, 150)], ..ZIGZAG };
+
 /// Some CTAs get no tile, and the others take turns.
 const CROWDED: Recipe =
     Recipe { lengths: &[(9, 300)], scheduler: Scheduler::Counter, clusters: 4, ..ZIGZAG };
@@ -43,7 +46,7 @@ impl<T: Element> Held<T> {
     }
 }
 
-/// A tensor in MXFP8, with arbitrary FP8 scales beside its own.
+/// A tensor in MXFP8, with FP8 scales beside its own. Unless it has notes, those are arbitrary.
 struct Input {
     data: Host<e4m3>,
     packed: [Host<e8m0>; 2],
@@ -56,14 +59,54 @@ impl Input {
     fn new(numbers: &[f64], shape: &[usize], offsets: &[i32]) -> Result<Self> {
         let device = Device::simulator(Arch::Sm100a);
         let (x, offsets) = (wide(&device, numbers)?, Buffer::from_slice(&device, offsets)?);
-        let quantiser = Quantiser::new(x.view(shape)?).offsets(offsets.flat());
-        let (blocks, data) = (quantiser.scales_shape()?, Held::full(&device, e4m3(0), shape)?);
+        let quantiser = Quantiser::new(x.view(shape)?).offsets(offsets.flat()).centre(false);
+        let blocks = [1, shape[1], shape[0] / 128 + offsets.len() + 1];
+        let data = Held::full(&device, e4m3(0), shape)?;
         let packed = || Held::full(&device, e8m0(0), &[&blocks[..], &[512]].concat());
         let packed = [packed()?, packed()?];
         quantiser.to_mxfp8(&device, data.view(), squares(&packed))?;
         let scales = (0..blocks.iter().product()).map(|at| (3 + at % 3) as f32 / 512.0);
         let scales = (scales.collect(), blocks.to_vec());
         Ok(Self { data: data.host(), packed: packed.each_ref().map(Held::host), scales })
+    }
+
+    /// With centres, or else for these `keys`.
+    fn with_notes(
+        numbers: &[f64],
+        (shape, offsets): (&[usize], &[i32]),
+        keys: Option<&Self>,
+        is_mx: bool,
+    ) -> Result<Self> {
+        let device = Device::simulator(Arch::Sm100a);
+        let shift = |at: usize| match (at / HEAD_DIM / shape[1] / 100 % 3, at % HEAD_DIM / 4) {
+            (run, channels) if keys.is_none() && run == channels => 16.0,
+            _ => 0.0,
+        };
+        let numbers = Vec::from_iter(numbers.iter().enumerate().map(|(at, it)| it + shift(at)));
+        let (x, offsets) = (wide(&device, &numbers)?, Buffer::from_slice(&device, offsets)?);
+        let keys = keys.map(|keys| keys.on(&device)).transpose()?;
+        let own = Quantiser::new(x.view(shape)?).offsets(offsets.flat());
+        let quantiser = match &keys {
+            Some((data, packed, _)) if is_mx => own.for_keys(data.view(), packed[0].view()),
+            Some((data, _, scales)) => own.for_keys(data.view(), scales.view()),
+            None => own,
+        };
+        let (data, scales) = (
+            Held::full(&device, e4m3(0), shape)?,
+            Held::full(&device, 0.0, &quantiser.scales_shape()?)?,
+        );
+        let packed = quantiser
+            .mxfp8_scales_shapes()?
+            .map(|shape| Held::full(&device, e8m0(0), &shape).unwrap());
+        match is_mx {
+            true => quantiser.to_mxfp8(&device, data.view(), squares(&packed))?,
+            false => quantiser.to_fp8(&device, data.view(), scales.view())?,
+        }
+        Ok(Self {
+            data: data.host(),
+            packed: packed.each_ref().map(Held::host),
+            scales: scales.host(),
+        })
     }
 
     fn on(&self, device: &Device) -> Result<HeldInput> {
@@ -89,8 +132,16 @@ fn attention_trial(
         [&problem.layout.q_offsets, &problem.layout.k_offsets].map(|it| it.clone().unwrap());
     let (queries, keys) = (problem.q_shape(), problem.k_shape());
     let dout = problem.dout.clone().unwrap();
-    let inputs = [(&problem.q, 0), (&problem.k, 1), (&problem.v, 1), (&dout, 0)]
+    let mut inputs = [(&problem.q, 0), (&problem.k, 1), (&problem.v, 1), (&dout, 0)]
         .map(|(x, side)| Input::new(x, [&queries, &keys][side], &offsets[side]).unwrap());
+    if std::ptr::eq(recipe, &CENTRED) {
+        let [k, v] = [&problem.k, &problem.v]
+            .map(|x| Input::with_notes(x, (&keys, &offsets[1]), None, is_mx).unwrap());
+        // The forward pass rounds centred queries again.
+        let of_keys = (!is_forward).then_some(&k);
+        inputs[0] = Input::with_notes(&problem.q, (&queries, &offsets[0]), of_keys, is_mx).unwrap();
+        (inputs[1], inputs[2]) = (k, v);
+    }
     move |kernel| {
         let device = recipe.device(arch, 1, seed);
         let [q, k, v, narrow_dout] = inputs.each_ref().map(|input| input.on(&device).unwrap());
@@ -146,10 +197,10 @@ fn as_sound(run: impl Fn(&Kernel) -> Result<Vec<Vec<f32>>> + 'static, sound: &Ke
 }
 
 const HARMLESS: &[Harmless<4>] = &[
-    deleted("bar.warp", [3, 3, 3, 4], "no lane hands shared memory over by that signal alone"),
+    deleted("bar.warp", [5, 6, 5, 5], "no lane hands shared memory over by that signal alone"),
     deleted(
         "bar.sync",
-        [4, 0, 0, 2],
+        [5, 1, 1, 2],
         "it takes the last turn, or each thread keeps to its own bytes",
     ),
     Harmless {
@@ -181,7 +232,7 @@ const HARMLESS: &[Harmless<4>] = &[
 fn mutate(name: &str, arch: Arch, column: usize, step: usize) {
     let name = format!("{name}_d{HEAD_DIM}");
     let (_, sound) = KERNELS.iter().find(|(its, _)| *its == name).expect("it is shipped");
-    let recipes = RECIPES.iter().chain((arch == Arch::Sm90a).then_some(&LONG));
+    let recipes = RECIPES.iter().chain([&CENTRED]).chain((arch == Arch::Sm90a).then_some(&LONG));
     let trial = |(recipe, seed)| as_sound(attention_trial(&name, arch, recipe, seed), sound);
     let mut trials = Vec::from_iter(recipes.zip(0..).map(trial));
     let (run, has_turns) = (attention_trial(&name, arch, &CROWDED, 0), name.contains("backward"));

@@ -2,7 +2,6 @@
 
 use tlx_runtime::{Kernel, Tensor};
 
-use crate::restoration::Centring;
 use crate::scales::Scales;
 use crate::scores::Scores;
 use crate::{Blocks, Plan, Scheduler};
@@ -65,7 +64,8 @@ pub(crate) struct Options<'a> {
     pub longest_keys: Option<usize>,
     pub shared_q: bool,
     pub scales: Option<Scales<'a>>,
-    pub centring: Centring<'a>,
+    /// The sign of the caller's scale, once it has gone into a copy of `q`.
+    pub former_sign: Option<f32>,
     pub scale: Option<f32>,
     pub causal: bool,
     pub window: (Option<i32>, Option<i32>),

@@ -4,7 +4,7 @@
 //! tiles to the tensor is up to a [`QueryGradient`].
 
 use tlx_catalogue::{Companion, Role};
-use tlx_runtime::{Device, Result, Tensor, bf16};
+use tlx_runtime::{Device, Result, Tensor};
 
 use crate::built::Build;
 use crate::checks::refuse;
@@ -13,11 +13,11 @@ use crate::guard::Results;
 use crate::own::Arguments;
 use crate::problem::{Problem, heads_first, stand_in};
 use crate::query_gradient::QueryGradient;
-use crate::restoration::Restoration;
+use crate::restoration;
 use crate::schedule::{Schedule, Work};
 use crate::scratch::Parts;
 use crate::sparse::Lists;
-use crate::{Attention, MxScales, Quantiser};
+use crate::{Attention, MxScales};
 
 // The parts of the scratch. Those before `DQ` start as zeros, and so does that if it holds sums.
 const COUNTER: usize = 0;
@@ -26,7 +26,7 @@ const MASK: usize = 2;
 const DQ: usize = 3;
 const DELTA: usize = 4;
 const LISTS: usize = 5;
-const ROUNDED_DOUT: usize = 6;
+const SCALED: usize = 6;
 const PARTS: usize = 7;
 
 type Scratch<'a> = crate::scratch::Scratch<'a, PARTS>;
@@ -84,15 +84,12 @@ impl Attention<'_> {
     ) -> Result<()> {
         let (out, lse) = (out.untyped(), lse.untyped());
         let problem = Problem::of(self)?;
-        let restoration = Restoration::of_gradients(device, &problem)?;
-        let lse = restoration.as_ref().map_or(Ok(lse), Restoration::centred_lse)?;
         check(device, &problem, &out, &lse, &gradients)?;
         problem.guarded(device, &Results::of_backward(&gradients)?, || {
             problem.with_positive_scale(device, |it| {
                 Pass::new(device, it)?.run(out, lse, &gradients)
             })?;
-            problem.restore_sign(device, gradients.dq)?;
-            restoration.map_or(Ok(()), |restoration| restoration.dq(lse, &gradients))
+            problem.restore_sign(device, gradients.dq)
         })
     }
 
@@ -140,6 +137,7 @@ struct Pass<'a> {
     dq: QueryGradient<'a>,
     schedule: Schedule<'a>,
     lists: Lists<'a>,
+    scaled: Option<restoration::Backward<'a>>,
 }
 
 impl<'a> Pass<'a> {
@@ -161,6 +159,7 @@ impl<'a> Pass<'a> {
             backward,
             schedule: Schedule::new(device, problem, &backward, work)?,
             lists: Lists::of(problem, backward),
+            scaled: restoration::Backward::of(problem)?,
         })
     }
 
@@ -178,7 +177,9 @@ impl<'a> Pass<'a> {
                 self.sinks(&scratch, lse, &own)?;
             }
             self.backward(&scratch, lse, gradients, &own)?;
-            self.dq.finish(device, (problem, &backward), dq_part(&scratch)?, gradients.dq)
+            self.dq.finish(device, (problem, &backward), dq_part(&scratch)?, gradients.dq)?;
+            let memory = scratch.part(SCALED)?;
+            self.scaled.iter().try_for_each(|it| it.restore_dq(device, memory, lse, gradients))
         })
     }
 
@@ -192,9 +193,7 @@ impl<'a> Pass<'a> {
         }
         words[DQ] = self.dq.words(self.problem, &self.backward);
         words[DELTA] = rows;
-        if self.problem.options().scales.is_some() {
-            words[ROUNDED_DOUT] = rows * self.problem.out.head_dim / 2;
-        }
+        words[SCALED] = self.scaled.as_ref().map_or(0, |it| it.scratch_words());
         Ok(Parts { words, zeroed: if self.dq.is_summed() { DELTA } else { DQ } })
     }
 
@@ -203,9 +202,13 @@ impl<'a> Pass<'a> {
             return Ok(());
         }
         let side = self.problem.out;
+        let dout = match (&self.scaled, scratch.part(SCALED)?) {
+            (Some(scaled), Some(memory)) => scaled.dout(self.device, memory, gradients)?,
+            _ => gradients.dout,
+        };
         let args = [
             ("out", heads_first(out)?.into()),
-            ("dout", heads_first(self.dout_of_products(scratch, gradients)?)?.into()),
+            ("dout", heads_first(dout)?.into()),
             ("dlse", gradients.dlse.into()),
             ("delta", scratch.part::<f32>(DELTA)?.into()),
             ("heads", (side.heads as i32).into()),
@@ -213,27 +216,6 @@ impl<'a> Pass<'a> {
         ];
         // SAFETY: `dlse` and `delta` have an element for each row that the grid covers.
         unsafe { self.prepare.launch(self.device, side.tiles(self.prepare.tile_rows), &args) }
-    }
-
-    /// `dout` as the pipeline multiplies it. In `dP - delta`, what all values share cancels only if
-    /// both terms come from the same rounding.
-    fn dout_of_products<'s>(
-        &self,
-        scratch: &Scratch<'s>,
-        gradients: &Gradients<'s>,
-    ) -> Result<Tensor<'s>> {
-        let (Some((data, MxScales([Some(scales), _]))), Some(memory)) =
-            (gradients.mxfp8_dout, scratch.part::<bf16>(ROUNDED_DOUT)?)
-        else {
-            return Ok(gradients.dout);
-        };
-        let (dout, options) = (memory.reshape(data.shape())?.untyped(), self.problem.options());
-        let mut quantiser = Quantiser::new(dout).sm_margin(options.sm_margin);
-        if let Some(offsets) = options.q_offsets {
-            quantiser = quantiser.offsets(offsets);
-        }
-        quantiser.way_back(self.device, data, scales)?()?;
-        Ok(dout)
     }
 
     fn sinks(&self, scratch: &Scratch, lse: Tensor, own: &Arguments) -> Result<()> {
@@ -266,7 +248,10 @@ impl<'a> Pass<'a> {
         };
         let scaled = self.problem.options().scales;
         let scaled = scaled.map(|scales| scales.backward_arguments(self.problem, gradients));
-        let (dout, scales) = scaled.transpose()?.unwrap_or((dout, Vec::new()));
+        let (dout, mut scales) = scaled.transpose()?.unwrap_or((dout, Vec::new()));
+        if let Some(scaled) = &self.scaled {
+            scales.extend(scaled.arguments(scratch.part(SCALED)?)?);
+        }
         let tensors = [
             ("q", q.into()),
             ("k", heads_first(k)?.into()),

@@ -7,7 +7,7 @@ use crate::division::Division;
 use crate::guard::Results;
 use crate::planner::VALUE_SLICE;
 use crate::problem::{Problem, Side, heads_first, stand_in};
-use crate::restoration::{Restoration, check_centres};
+use crate::restoration;
 use crate::schedule::{Schedule, Work};
 use crate::scratch::Parts;
 use crate::sparse::Lists;
@@ -20,7 +20,8 @@ const MASK: usize = 1;
 const LISTS: usize = 2;
 const PARTIAL_OUTS: usize = 3;
 const PARTIAL_LSES: usize = 4;
-const PARTS: usize = 5;
+const RESTORED: usize = 5;
+const PARTS: usize = 6;
 
 type Scratch<'a> = crate::scratch::Scratch<'a, PARTS>;
 
@@ -38,11 +39,8 @@ impl Attention<'_> {
         problem.out.expect(("out", &out), problem.dtype)?;
         problem.out.expect_statistic(("lse", &lse))?;
         problem.check_places(device, &[], &[("out", &out), ("lse", &lse)])?;
-        let restoration =
-            Restoration::of_outputs(device, &problem, [("out", &out), ("lse", &lse)])?;
         problem.guarded(device, &Results::of_forward(out, lse)?, || {
-            problem.with_positive_scale(device, |it| Pass::new(device, it)?.run(out, lse))?;
-            restoration.filter(|_| !out.is_empty()).map_or(Ok(()), |it| it.outputs(out, lse))
+            problem.with_positive_scale(device, |it| Pass::new(device, it)?.run(out, lse))
         })
     }
 
@@ -60,13 +58,13 @@ struct Pass<'a> {
     division: Division,
     schedule: Schedule<'a>,
     lists: Lists<'a>,
+    scaled: Option<restoration::Forward<'a>>,
     parts: Parts<PARTS>,
 }
 
 impl<'a> Pass<'a> {
     fn new(device: &'a Device, problem: &'a Problem<'a>) -> Result<Self> {
         let (kernel, plan) = (problem.forward_kernel(device)?, problem.options().plan);
-        check_centres(problem, &kernel)?;
         plan.map_or(Ok(()), |plan| plan.check(device, problem, kernel.tile_rows))?;
         let kernels =
             Vec::from_iter([kernel].into_iter().chain(problem.smaller_tiles(device, &kernel)?));
@@ -78,9 +76,11 @@ impl<'a> Pass<'a> {
         let [mask, entries] = lists.words()?;
         let rows = if division.splits > 1 { division.splits * problem.out.all_rows() } else { 0 };
         let outs = rows * problem.out.head_dim.min(VALUE_SLICE) / 2;
-        let words = [schedule.counter_words(), mask, entries, outs, rows];
+        let scaled = restoration::Forward::of(problem);
+        let restored = scaled.as_ref().map_or(0, |it| it.scratch_words());
+        let words = [schedule.counter_words(), mask, entries, outs, rows, restored];
         let parts = Parts { words, zeroed: LISTS };
-        Ok(Self { device, problem, kernel, division, schedule, lists, parts })
+        Ok(Self { device, problem, kernel, division, schedule, lists, scaled, parts })
     }
 
     fn run(&self, out: Tensor, lse: Tensor) -> Result<()> {
@@ -88,8 +88,6 @@ impl<'a> Pass<'a> {
         let options = problem.options();
         let own = options.scores.arguments(&kernel, &[])?;
         let tables = Tables::of(device, problem, &kernel)?;
-        let scales = options.scales.map(|scales| scales.forward_arguments(problem));
-        let scales = scales.transpose()?.unwrap_or_default();
         if out.is_empty() {
             return Ok(());
         }
@@ -97,6 +95,10 @@ impl<'a> Pass<'a> {
         self.parts.provide(device, options.scratch, |scratch| {
             let lists = self.lists.write(device, (scratch.part(MASK)?, scratch.part(LISTS)?))?;
             let own = [lists, own].concat();
+            let (q, scales) = match &self.scaled {
+                Some(scaled) => scaled.prepare(device, scratch.part(RESTORED)?)?,
+                None => (problem.inputs.q, Vec::new()),
+            };
             let rest = [&scales[..], &problem.arguments(), &own].concat();
             for first in (0..problem.v.head_dim).step_by(VALUE_SLICE) {
                 let columns = first..problem.v.head_dim.min(first + VALUE_SLICE);
@@ -105,7 +107,7 @@ impl<'a> Pass<'a> {
                 if let Some(counter) = scratch.part::<i32>(COUNTER)?.filter(|_| first > 0) {
                     device.zero(counter)?;
                 }
-                self.attend(&scratch, v?, (out?, lse), &rest)?;
+                self.attend(&scratch, [q, v?], (out?, lse), &rest)?;
             }
             if let Some(tables) = tables {
                 tables.guard(device, problem, &Results::of_forward(out, lse)?, &own)?;
@@ -118,20 +120,20 @@ impl<'a> Pass<'a> {
     fn attend(
         &self,
         scratch: &Scratch,
-        v: Tensor,
+        inputs: [Tensor; 2],
         results @ (out, _): (Tensor, Tensor),
         rest: &[(&str, Arg)],
     ) -> Result<()> {
         let (Some(outs), Some(lses)) =
             (scratch.part::<u8>(PARTIAL_OUTS)?, scratch.part::<f32>(PARTIAL_LSES)?)
         else {
-            return self.launch(scratch, v, results, rest);
+            return self.launch(scratch, inputs, results, rest);
         };
         let side = Side { head_dim: out.shape()[out.shape().len() - 1], ..self.problem.out };
         let (splits, rows) = (self.division.splits, side.all_rows());
         let outs = outs.cast_to(out.dtype())?.slice(0, 0..splits * rows * side.head_dim)?;
         let shape = [splits * side.batch.unwrap_or(1), side.rows, side.heads, side.head_dim];
-        self.launch(scratch, v, (outs.reshape(&shape)?, lses.untyped()), rest)?;
+        self.launch(scratch, inputs, (outs.reshape(&shape)?, lses.untyped()), rest)?;
         let outs = outs.reshape(&[splits, rows * side.head_dim])?;
         Merge::stacked(
             (self.device, self.problem.order()),
@@ -144,11 +146,11 @@ impl<'a> Pass<'a> {
     fn launch(
         &self,
         scratch: &Scratch,
-        v: Tensor,
+        [q, v]: [Tensor; 2],
         (out, lse): (Tensor, Tensor),
         rest: &[(&str, Arg)],
     ) -> Result<()> {
-        let Attention { q, k, .. } = *self.problem.inputs;
+        let k = self.problem.inputs.k;
         let keys = |tensor| if k.is_empty() { stand_in(q) } else { heads_first(tensor) };
         let (queries, out) = (heads_first(q)?.into(), heads_first(out)?.into());
         let mut args = vec![

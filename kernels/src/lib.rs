@@ -48,7 +48,7 @@ pub use merge::Merge;
 pub use own::Field;
 pub use plan::Plan;
 pub use prepared::Prepared;
-pub use quantiser::{Centre, Quantiser};
+pub use quantiser::Quantiser;
 pub use scales::MxScales;
 pub use schedule::Scheduler;
 #[doc(hidden)]

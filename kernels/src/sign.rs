@@ -57,7 +57,9 @@ impl Problem<'_> {
         let buffer = Buffer::<u8>::unwritten(device, bytes)?;
         let copy = buffer.flat().cast_to(q.dtype())?.reshape(q.shape())?;
         self.multiply_by_sign(device, q, copy)?;
-        pass(&Problem::of(&Attention { q: copy, ..*self.inputs }.scale(self.scale))?)
+        let mut positive = Attention { q: copy, ..*self.inputs }.scale(self.scale);
+        positive.options.former_sign = Some(self.signed_scale() / self.scale);
+        pass(&Problem::of(&positive)?)
     }
 
     /// Turns the `dq` of that problem into this one's.

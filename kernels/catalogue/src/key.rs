@@ -56,13 +56,13 @@ pub enum Role {
     Select,
     /// Makes a mask of a caller's lists of blocks.
     Mark,
-    /// Notes a tensor's centre and rotation, before it is quantised.
+    /// Notes a tensor's centres and rotation, before it is quantised.
     Annotate,
     Quantise,
     Dequantise,
-    /// Puts the inputs' centres back into the output and the LSE.
-    Restore,
-    /// Puts the keys' centre back into dQ.
+    /// Rounds queries again, as their keys need them.
+    Requantise,
+    /// Puts the keys' centres back into dQ.
     RestoreDq,
     /// Checks offsets and lengths.
     Guard,
@@ -181,7 +181,7 @@ impl Role {
             Self::Annotate => "annotate",
             Self::Quantise => "quantise",
             Self::Dequantise => "dequantise",
-            Self::Restore => "restore",
+            Self::Requantise => "requantise",
             Self::RestoreDq => "restore_dq",
             Self::Guard => "guard",
             Self::Sign => "sign",

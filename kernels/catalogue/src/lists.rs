@@ -138,6 +138,7 @@ fn low_precision() -> Vec<Entry> {
             (Annotate, Bf16),
             (Quantise, Bf16),
             (Dequantise, Bf16),
+            (Requantise, Bf16),
         ] {
             add(Scaling::Fp8, (role, dtype, head_dim), &GENERATIONS);
         }
@@ -146,8 +147,7 @@ fn low_precision() -> Vec<Entry> {
         add(Scaling::Mxfp8, kernel, &[Sm100f]);
     }
     add(Scaling::Mxfp8, (Quantise, Bf16, 128), &GENERATIONS);
-    let restore = KernelKey { scaling: Scaling::Fp8, dtype: Some(Bf16), ..KernelKey::new(Restore) };
-    [all, built(&restore, &GENERATIONS)].concat()
+    all
 }
 
 fn sized(role: Role, dtype: Dtype, head_dim: usize) -> KernelKey {

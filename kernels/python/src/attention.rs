@@ -94,7 +94,7 @@ pub fn view<'a>(device: &Device, name: &str, raw: &'a RawTensor) -> Result<Tenso
     Ok(operand(raw, raw.view(None, device, "attention", name)?))
 }
 
-/// Writes the output, the LSE and, for MXFP8's backward pass, the LSE of the centred keys.
+/// Writes the output and the LSE.
 #[pyfunction]
 pub fn attention_forward(
     inputs: Inputs,
@@ -104,18 +104,13 @@ pub fn attention_forward(
 ) -> PyResult<()> {
     Call::new(&inputs, options, tuning)?.enqueue(options.py(), |device, attention| {
         let (out, lse) = (view(device, "out", &results[0])?, view(device, "lse", &results[1])?);
-        match results.get(2) {
-            Some(it) => {
-                attention.centred_lse(view(device, "centred_lse", it)?).forward(device, out, lse)
-            }
-            None => attention.forward(device, out, lse),
-        }
+        attention.forward(device, out, lse)
     })
 }
 
 /// Writes the gradients of the inputs up to `v`, and then those of the variant's learned tables.
 ///
-/// MXFP8 takes the LSE of the centred keys, and `rounded_dout` with its scales along both axes.
+/// MXFP8 takes `rounded_dout` with its scales along both axes.
 #[pyfunction]
 pub fn attention_backward(
     inputs: Inputs,
@@ -143,7 +138,7 @@ pub fn attention_backward(
     let ((out, lse, dout), [dq, dk, dv]) = (&read, &qkv(own)?);
     call.enqueue(py, |device, attention| {
         let of = |name, raw| view(device, name, raw);
-        let (mut attention, out, lse) = (*attention, of("out", out)?, of("lse", lse)?);
+        let (out, lse) = (of("out", out)?, of("lse", lse)?);
         let mut gradients =
             Gradients::new(of("dout", dout)?, of("dq", dq)?, of("dk", dk)?, of("dv", dv)?);
         if let Some(dlse) = &dlse {
@@ -152,7 +147,6 @@ pub fn attention_backward(
         if let Some([data, by_rows, by_columns]) = &rounded_dout {
             let scales = MxScales::squares(of("dout", by_rows)?, of("dout", by_columns)?);
             gradients = gradients.mxfp8_dout(of("dout", data)?, scales);
-            attention = attention.centred_lse(lse);
         }
         let learned = learned.split_whitespace().zip(of_tables);
         let learned = learned.map(|(name, raw)| Ok((name, view(device, name, raw)?)));

@@ -18,7 +18,6 @@ pub struct Options {
     q_scales: Option<Contiguous>,
     k_scales: Option<Contiguous>,
     v_scales: Option<Contiguous>,
-    unrounded_q: Option<Strided>,
     pub rounded: Vec<Strided>,
     transposed_scales: Vec<Contiguous>,
     blocks: Vec<Contiguous>,
@@ -81,9 +80,6 @@ impl Options {
         }
         if let Some(seed) = &self.seed {
             attention = attention.dropout(self.dropout, view(device, "seed", seed)?);
-        }
-        if let Some(q) = &self.unrounded_q {
-            attention = attention.unrounded_q(view(device, "q", q)?);
         }
         self.with_scales(device, self.with_blocks(attention, blocks))
     }

@@ -45,16 +45,14 @@ def test_fp8(device, name, softcap, is_sparse):
 def test_a_soft_cap_sees_the_scores_of_uncentred_keys(any_device):
     q, k, v = three(any_device)
     k += 1
-    with pytest.raises(NotImplementedError, match=r"`softcap` of `fp8_attention`: .*offsets"):
-        tlx.fp8_attention(q, k, v, softcap=1.0)
-    data, scales = tlx.quantise_fp8(k, centre=False)
-    out = tlx.fp8_attention(q, data, v, k_descale=scales, softcap=1.0)
+    outs = [tlx.fp8_attention(q, k, v, softcap=1.0)]
+    for centre in True, False:
+        data, scales = tlx.quantise_fp8(k, centre=centre)
+        outs.append(tlx.fp8_attention(q, data, v, k_descale=scales, softcap=1.0))
     q, k, v = (x.double() for x in (q, k, v))
-    assert relative_error(out, dense(q, k, v, softcap=1.0)[0]) < 0.07
-    assert relative_error(out, dense(q, k - 1, v, softcap=1.0)[0]) > 0.14
-    data, scales = tlx.quantise_fp8(k.bfloat16())
-    with pytest.raises(ValueError, match=r"`k_descale` of `fp8_attention`: .*centre=False"):
-        tlx.fp8_attention(q.bfloat16(), data, v.bfloat16(), k_descale=scales, softcap=1.0)
+    for out in outs:
+        assert relative_error(out, dense(q, k, v, softcap=1.0)[0]) < 0.07
+        assert relative_error(out, dense(q, k - 1, v, softcap=1.0)[0]) > 0.14
 
 
 @torch.no_grad()

@@ -22,7 +22,6 @@ class Options(NamedTuple):
     q_scales: Tensor | None = None
     k_scales: Tensor | None = None
     v_scales: Tensor | None = None
-    unrounded_q: Tensor | None = None
 
     rounded: Sequence[Tensor] = ()
     """MXFP8 copies of `q`, `k` and `v`, which the kernels read and autograd keeps instead."""

@@ -45,7 +45,7 @@ def _tables(inputs: Tensors, options: Options) -> dict[str, Tensor]:
 
 
 def _new_outputs(inputs: Tensors, options: Options) -> Tensors:
-    """The output, the LSE and, for MXFP8's backward pass, the LSE of the centred keys."""
+    """The output and the LSE."""
     q, v = inputs[0], inputs[:3][-1]
     rows = (*q.shape,)[:-1]
     if len(inputs) == 1:
@@ -55,14 +55,12 @@ def _new_outputs(inputs: Tensors, options: Options) -> Tensors:
         rows = (v.shape[0] if offsets is None else max(offsets.numel() - 1, 0), *rows)
     dtype = q.dtype if options.q_scales is None else torch.bfloat16
     out = new_empty(q, rows + (*v.shape,)[-1:], dtype)
-    lse = new_empty(q, rows[:-2] + rows[-2:][::-1], torch.float32)
-    return (out, lse, torch.empty_like(lse)) if options.rounded else (out, lse)
+    return out, new_empty(q, rows[:-2] + rows[-2:][::-1], torch.float32)
 
 
 def _keep(inputs: Tensors, options: Options, outputs: Tensors) -> tuple[Tensors, Options, Tensors]:
     if options.rounded:
-        out, _, centred_lse = outputs
-        return options.rounded, options._replace(rounded=(), unrounded_q=None), (out, centred_lse)
+        return options.rounded, options._replace(rounded=()), outputs
     if options.tables:
         learned = [name for name, it in _tables(inputs, options).items() if it.requires_grad]
         options = options._replace(learned=" ".join(learned)) if learned else options

@@ -16,7 +16,7 @@ pub fn fragments<'a>(
     device: Device,
     [q, k, v, out, lse, dout, dq, dk, dv, offsets, mask, sinu_pos]: [Tensor<'a>; 12],
     [q8, k8, v8, dout8, q_scales, k_scales, v_scales]: [Tensor<'a>; 7],
-    [along_head_dim, along_sequence, centred_lse, rates, drates]: [Tensor<'a>; 5],
+    [along_head_dim, along_sequence, rates, drates]: [Tensor<'a>; 4],
     [of_q, of_v, of_dout]: [MxScales<'a>; 3],
     gradients: Gradients<'a>,
     (seed, ptx): (u32, String),

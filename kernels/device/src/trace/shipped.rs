@@ -78,7 +78,7 @@ fn scaled((key, _): &Entry) -> Result<Kernel, Error> {
         Role::Quantise if is_mx => low_precision::quantise_mxfp8(),
         Role::Quantise => low_precision::quantise_fp8(&head_dim(key)),
         Role::Dequantise => low_precision::dequantise(&head_dim(key)),
-        Role::Restore => low_precision::restore_outputs(),
+        Role::Requantise => low_precision::requantise(&head_dim(key)),
         Role::RestoreDq => low_precision::restore_dq(),
         _ => unreachable!("`{key}` is no kernel of low precision"),
     }

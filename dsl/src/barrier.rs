@@ -276,6 +276,27 @@ pub fn fence_async_shared() {
     record(Op::Fence(Fence::AsyncShared));
 }
 
+/// Waits until this task's TMA and bulk stores have landed, and orders nothing else. A signal that
+/// follows hands them on, so another task can pay for the release to the whole device.
+///
+/// `cp.async.bulk.wait_group` in PTX; TLX has none.
+///
+/// ```
+/// use tlx::*;
+///
+/// #[tlx::kernel]
+/// fn publish(to: Desc<i32>, done: Ptr<i32>) {
+///     to.store((program_id(0) * 128,), arange(128));
+///     fence_stores();
+///     let _ = atomic_add(done.ordered(MemoryOrder::Release), 1);
+/// }
+/// # publish().unwrap();
+/// ```
+#[track_caller]
+pub fn fence_stores() {
+    record(Op::Fence(Fence::Stores));
+}
+
 /// Orders this task's memory accesses as the whole device sees them. That includes its copies: it
 /// waits until the task's TMA and bulk stores have landed.
 ///

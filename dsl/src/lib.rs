@@ -78,7 +78,7 @@ pub use atomic::{
 pub use barrier::{
     Arrival, Barrier, Barriers, Counted, Mbarrier, Named, NamedBarrier, NamedBarriers, Phased,
     Remote, alloc_barriers, alloc_named_barriers, alloc_warp_barrier, barrier_arrive,
-    barrier_expect_bytes, barrier_wait, fence_async_shared, fence_gpu, fence_system,
+    barrier_expect_bytes, barrier_wait, fence_async_shared, fence_gpu, fence_stores, fence_system,
     mbarrier_try_wait_suspend_ns, named_barrier_arrive, named_barrier_wait,
 };
 pub use buffer::{

@@ -159,9 +159,10 @@ impl<'c> Lowering<'_, 'c> {
         let copies = |inst: &&Inst| {
             matches!(inst.op, Op::DescriptorLoad { .. } | Op::DescriptorStore { .. } | Op::Copy(_))
         };
-        let covers = fence != Fence::AsyncShared && self.kernel.body.walk().iter().any(copies);
+        let is_global = matches!(fence, Fence::Gpu | Fence::System);
+        let covers = is_global && self.kernel.body.walk().iter().any(copies);
         if covers {
-            self.e.run("nvvm.cp.async.bulk.wait.group", &[self.e.i32(0)]);
+            self.fence(Fence::Stores);
         }
         self.fence(fence);
         if covers {
@@ -172,6 +173,7 @@ impl<'c> Lowering<'_, 'c> {
     pub(super) fn fence(&self, fence: Fence) {
         let name = match fence {
             Fence::AsyncShared => "nvvm.fence.proxy.async.shared_cta",
+            Fence::Stores => return self.e.run("nvvm.cp.async.bulk.wait.group", &[self.e.i32(0)]),
             Fence::Gpu => "nvvm.membar.gl",
             Fence::System => "nvvm.membar.sys",
         };

@@ -312,6 +312,8 @@ impl Reduction {
 pub enum Fence {
     /// Orders plain accesses to shared memory against those of TMA and the tensor cores.
     AsyncShared,
+    /// Waits until the task's TMA and bulk stores have landed.
+    Stores,
     /// Orders memory accesses as the whole device sees them.
     Gpu,
     /// Orders memory accesses as the host and other devices see them too.

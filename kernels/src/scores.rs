@@ -1,6 +1,6 @@
 //! What a call does to its scores: nothing, a mixture of the built-in options, or a variant.
 
-use tlx_catalogue::{ALIBI, Companion, MIXTURE, SOFT_CAP};
+use tlx_catalogue::{ALIBI, Companion, DROPOUT, MIXTURE, SOFT_CAP};
 use tlx_runtime::{Arg, Device, Dtype, Result, Tensor};
 
 use crate::built::Build;
@@ -108,6 +108,7 @@ impl<'a> Scores<'a> {
             (None, None, None) => &[None],
             (None, Some(slopes), None) if !slopes.is_empty() => &[Some(ALIBI), Some(MIXTURE)],
             (Some(_), None, None) => &[Some(SOFT_CAP), Some(MIXTURE)],
+            (None, None, Some(_)) => &[Some(DROPOUT), Some(MIXTURE)],
             _ => &[Some(MIXTURE)],
         }
     }

@@ -42,6 +42,8 @@ pub enum Role {
     Prepare,
     /// Scales and rounds the sums of dQ.
     Finish,
+    /// That, and adds up the parts of dK and dV that split tiles leave.
+    FinishSplit,
     /// Zeroes the rows of dQ that [`Role::BackwardShort`] does not write.
     Blank,
     /// Joins outputs over parts of the keys.
@@ -148,6 +150,7 @@ impl Role {
                 | BackwardShort
                 | Prepare
                 | Finish
+                | FinishSplit
                 | Blank
                 | MergeBackward
                 | BlockBackward(_)
@@ -172,6 +175,7 @@ impl Role {
             Self::BackwardShort => "backward_short",
             Self::Prepare => "prepare",
             Self::Finish => "finish",
+            Self::FinishSplit => "finish_split",
             Self::Blank => "blank",
             Self::Merge => "merge",
             Self::MergeBackward => "merge_backward",

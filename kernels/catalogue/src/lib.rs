@@ -10,4 +10,4 @@ mod lists;
 mod version_1;
 
 pub use key::{Companion, KernelKey, Role, Scaling};
-pub use lists::{ALIBI, Entry, MIXTURE, SOFT_CAP, dense, fp8, shipped, sparse};
+pub use lists::{ALIBI, DROPOUT, Entry, MIXTURE, SOFT_CAP, dense, fp8, shipped, sparse};

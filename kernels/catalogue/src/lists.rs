@@ -13,14 +13,16 @@ pub type Entry = (KernelKey, Arch);
 // The shipped variants.
 pub const ALIBI: &str = "alibi";
 pub const SOFT_CAP: &str = "softcap";
+pub const DROPOUT: &str = "dropout";
 pub const MIXTURE: &str = "mixture";
 
 const HALVES: [Dtype; 2] = [Bf16, F16];
 const HEAD_DIMS: [usize; 3] = [64, 128, 256];
 /// The dims of keys and of values that only plain attention has kernels for. Longer values take
-/// several launches.
+/// several launches of the forward pass.
 const FURTHER_DIMS: [[usize; 2]; 7] =
-    [[32, 32], [80, 80], [96, 96], [64, 128], [192, 128], [192, 192], [512, 256]];
+    [[32, 32], [80, 80], [96, 96], [64, 128], [192, 128], [192, 192], LONGEST_DIMS];
+const LONGEST_DIMS: [usize; 2] = [512, 256];
 /// What gains nothing from one Blackwell card's own instructions has one build for both.
 const GENERATIONS: [Arch; 2] = [Sm90a, Sm100f];
 
@@ -42,9 +44,12 @@ pub fn dense(variant: Option<&str>, dtype: Dtype, head_dim: usize) -> Vec<Entry>
         add(BackwardShort, &[Sm90a]);
         add(Blank, &[Sm90a]);
     }
-    add(Prepare, &GENERATIONS);
-    add(Finish, &GENERATIONS);
-    all
+    [all, over_rows(&key)].concat()
+}
+
+/// The kernels before and after a backward pipeline.
+fn over_rows(key: &KernelKey) -> Vec<Entry> {
+    [Prepare, Finish, FinishSplit].map(|role| built(&key.with_role(role), &GENERATIONS)).concat()
 }
 
 /// Both passes over chosen blocks. A pair of CTAs is left out, as it would visit the union of two lists.
@@ -76,23 +81,19 @@ pub fn shipped() -> Vec<Entry> {
     for dtype in HALVES {
         all.extend(HEAD_DIMS.into_iter().flat_map(|head_dim| dense(None, dtype, head_dim)));
         all.extend(FURTHER_DIMS.into_iter().flat_map(|dims| further(dtype, dims)));
+        all.extend([32, 512].map(|head_dim| over_rows(&forward(None, dtype, head_dim))).concat());
         for role in [Merge, MergeBackward] {
             let key = KernelKey { dtype: Some(dtype), ..KernelKey::new(role) };
             all.extend(built(&key, &GENERATIONS));
         }
-        all.extend([block(dtype), plain_sparse(dtype), mixture(dtype)].concat());
+        all.extend([block(dtype), plain_sparse(dtype), scores(dtype)].concat());
         all.extend(sparse(Some(SOFT_CAP), dtype, 128));
     }
     for role in [Select, Mark] {
         all.extend(built(&KernelKey { is_sparse: true, ..KernelKey::new(role) }, &GENERATIONS));
     }
-    // ALiBi and the soft cap have kernels of their own where most calls fall.
-    for variant in [ALIBI, SOFT_CAP] {
-        all.extend(
-            [Forward, Backward]
-                .map(|role| (forward(Some(variant), Bf16, 128).with_role(role), Sm90a)),
-        );
-    }
+    // ALiBi has kernels of its own where most calls fall.
+    all.extend(passes(Some(ALIBI), Bf16, [128; 2], &[Sm90a]));
     all.extend(low_precision());
     for (variant, is_sparse) in [(Some(SOFT_CAP), false), (None, true), (Some(SOFT_CAP), true)] {
         all.extend(fp8(variant, (Scaling::Fp8, E4m3), 128, is_sparse));
@@ -100,11 +101,9 @@ pub fn shipped() -> Vec<Entry> {
     all
 }
 
-fn further(dtype: Dtype, [head_dim, value_dim]: [usize; 2]) -> Vec<Entry> {
-    let value_dim = Some(value_dim).filter(|&it| it != head_dim);
-    let key = KernelKey { value_dim, ..forward(None, dtype, head_dim) };
-    // Blackwell's pipeline moves its output 32 columns at a time.
-    built(&key, if head_dim.is_multiple_of(32) { &GENERATIONS } else { &[Sm90a] })
+fn further(dtype: Dtype, dims @ [head_dim, _]: [usize; 2]) -> Vec<Entry> {
+    // Blackwell's pipelines move their results 32 columns at a time.
+    passes(None, dtype, dims, if head_dim.is_multiple_of(32) { &GENERATIONS } else { &[Sm90a] })
 }
 
 fn block(dtype: Dtype) -> Vec<Entry> {
@@ -119,11 +118,24 @@ fn plain_sparse(dtype: Dtype) -> Vec<Entry> {
     narrow.chain(sparse(None, dtype, 128)).chain(built(&pool, &GENERATIONS)).collect()
 }
 
-/// It serves every other call with a soft cap, ALiBi or dropout.
-fn mixture(dtype: Dtype) -> Vec<Entry> {
-    let keys = [128, 256].map(|head_dim| forward(Some(MIXTURE), dtype, head_dim));
-    let keys = keys.iter().flat_map(|key| [Forward, Backward].map(|role| key.with_role(role)));
-    keys.flat_map(|key| built(&key, &GENERATIONS)).collect()
+/// Two pipelines that run between the small kernels of plain attention. The backward one takes values
+/// as long as its longest keys in one launch.
+fn passes(variant: Option<&str>, dtype: Dtype, dims: [usize; 2], archs: &[Arch]) -> Vec<Entry> {
+    let [head_dim, value_dim] = dims;
+    let whole = if dims == LONGEST_DIMS { head_dim } else { value_dim };
+    let key = |(role, value_dim): (Role, usize)| KernelKey {
+        role,
+        value_dim: Some(value_dim).filter(|&it| it != head_dim),
+        ..forward(variant, dtype, head_dim)
+    };
+    [(Forward, value_dim), (Backward, whole)].map(|it| built(&key(it), archs)).concat()
+}
+
+/// `Mixture` serves every call with a soft cap, ALiBi or dropout that no kernel of its own does.
+fn scores(dtype: Dtype) -> Vec<Entry> {
+    let own = HEAD_DIMS.into_iter().flat_map(|dim| [(SOFT_CAP, [dim; 2]), (DROPOUT, [dim; 2])]);
+    let mixed = [[128; 2], [256; 2], LONGEST_DIMS].map(|dims| (MIXTURE, dims));
+    own.chain(mixed).flat_map(|(it, dims)| passes(Some(it), dtype, dims, &GENERATIONS)).collect()
 }
 
 fn low_precision() -> Vec<Entry> {

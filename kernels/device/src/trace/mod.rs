@@ -56,6 +56,10 @@ fn dense<T: Half, V: Variant>(entry @ (key, arch): &Entry) -> Vec<Member> {
     let rows =
         if is_hopper { RowsConfig::hopper(head_dim) } else { RowsConfig::blackwell(head_dim) };
     let kernel = match (key.role, arch) {
+        // Dropout's generator bounds a narrow head, so larger tiles would only waste more rows.
+        (Role::Forward, Arch::Sm90a) if head_dim <= 64 && features::<V>(Pass::Forward).drops => {
+            forward::hopper::<T, V>(&forward::HopperConfig::small(dims))
+        }
         (Role::Forward, Arch::Sm90a) => {
             forward::hopper::<T, V>(&forward::HopperConfig::with_dims(dims))
         }
@@ -67,10 +71,10 @@ fn dense<T: Half, V: Variant>(entry @ (key, arch): &Entry) -> Vec<Member> {
             forward::blackwell::<T, V>(&forward::BlackwellConfig::with_dims(dims))
         }
         (Role::Backward, Arch::Sm90a) => {
-            backward::hopper::<T, V>(&backward::HopperConfig::new(head_dim))
+            backward::hopper::<T, V>(&backward::HopperConfig::with_dims(dims))
         }
         (Role::Backward, _) => {
-            backward::blackwell::<T, V>(&backward::BlackwellConfig::new(head_dim))
+            backward::blackwell::<T, V>(&backward::BlackwellConfig::with_dims(dims))
         }
         (Role::BackwardPair, _) => {
             backward::blackwell_pair::<T, V>(&backward::BlackwellConfig::pair())
@@ -80,6 +84,7 @@ fn dense<T: Half, V: Variant>(entry @ (key, arch): &Entry) -> Vec<Member> {
         }
         (Role::Prepare, _) => backward::prepare::<T>(&rows),
         (Role::Finish, _) => backward::finish::<T>(&rows),
+        (Role::FinishSplit, _) => backward::finish_split::<T>(&rows),
         (Role::Blank, _) => backward::blank::<T>(&rows),
         _ => unreachable!("`{key}` is no kernel of dense attention"),
     };

@@ -2,10 +2,10 @@
 
 use tlx::*;
 use tlx_abi::{Arch, Dtype};
-use tlx_catalogue::{ALIBI, Companion, Entry, MIXTURE, Role, SOFT_CAP, Scaling};
+use tlx_catalogue::{ALIBI, Companion, DROPOUT, Entry, MIXTURE, Role, SOFT_CAP, Scaling};
 
 use super::{Member, dense, fp8, head_dim, member, sparse};
-use crate::variants::{Alibi, Mixture, SoftCap};
+use crate::variants::{Alibi, Dropout, Mixture, SoftCap};
 use crate::{Plain, Variant, backward, block, guard, low_precision, merge, strided};
 
 /// A kernel of [`tlx_catalogue::shipped`], and its companions.
@@ -52,6 +52,7 @@ fn of_flash_attention<T: Half>(entry @ (key, _): &Entry) -> Vec<Member> {
         None => of_variant::<T, Plain>(entry),
         Some(MIXTURE) => of_variant::<T, Mixture>(entry),
         Some(ALIBI) => of_variant::<T, Alibi>(entry),
+        Some(DROPOUT) => of_variant::<T, Dropout>(entry),
         Some(SOFT_CAP) => of_variant::<T, SoftCap>(entry),
         Some(other) => unreachable!("no variant `{other}` is shipped"),
     };

@@ -7,6 +7,8 @@
 
 mod attention;
 mod backward;
+mod backward_planner;
+mod backward_time;
 mod block;
 mod built;
 mod checks;
@@ -15,6 +17,8 @@ mod division;
 mod forward;
 mod forward_time;
 mod guard;
+mod interleaving;
+mod key_gradients;
 mod library;
 mod merge;
 mod notes;

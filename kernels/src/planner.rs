@@ -5,10 +5,9 @@ use tlx_runtime::{Arch, Device, Result};
 
 use crate::built::Build;
 use crate::checks::refuse;
+use crate::contract;
 use crate::library::{SHIPPED, Wanted};
 use crate::problem::Problem;
-use crate::query_gradient::is_short;
-use crate::{Scheduler, contract};
 
 /// The columns of the values that one launch of the forward pass takes at most.
 pub(crate) const VALUE_SLICE: usize = 256;
@@ -54,26 +53,14 @@ impl<'a> Problem<'a> {
     /// One of the kernels that pass over the queries' rows, before or after a backward pipeline. A
     /// variant brings its own, so that it needs no feature of this crate.
     pub fn row_kernel(&self, device: &Device, role: Role) -> Result<Build<'a>> {
-        let wanted = Wanted::plain(device.arch(), self.dtype, self.q.head_dim.max(self.v.head_dim));
+        let head_dim = match role {
+            Role::Prepare => self.v.head_dim,
+            Role::Finish => self.q.head_dim,
+            _ => self.q.head_dim.max(self.v.head_dim),
+        };
+        let wanted = Wanted::plain(device.arch(), self.dtype, head_dim);
         let own = self.options().scores.variant.and_then(|(variant, _)| variant.find(role, wanted));
         own.map_or_else(|| wanted.shipped(role), Ok)
-    }
-
-    fn fastest_backward(&self, device: &Device, wanted: Wanted) -> Result<Build<'a>> {
-        if wanted.scaling == Scaling::Fp8 {
-            return Err(refuse("q", "FP8 has no backward pass; MXFP8 has"));
-        }
-        let options = self.options();
-        let short = is_short(device, self).then(|| self.find_pass(Role::BackwardShort, wanted));
-        let single = short.flatten().map_or_else(|| self.pass(Role::Backward, wanted), Ok);
-        let is_as_narrow =
-            |pair: &Build| single.as_ref().map_or(true, |one| pair.head_dim <= one.head_dim);
-        let needs_counter = options.deterministic || options.scheduler == Some(Scheduler::Counter);
-        match (self.find_pass(Role::BackwardPair, wanted), options.backward_ctas) {
-            (Some(pair), Some(2)) => Ok(pair),
-            (Some(pair), None) if is_as_narrow(&pair) && !needs_counter => Ok(pair),
-            _ => single,
-        }
     }
 
     /// What a pass must take, but for its variant.
@@ -87,7 +74,7 @@ impl<'a> Problem<'a> {
         Ok(Wanted { scaling, is_sparse: self.is_sparse()?, value_dim: self.v.head_dim, ..plain })
     }
 
-    fn find_pass(&self, role: Role, wanted: Wanted) -> Option<Build<'a>> {
+    pub fn find_pass(&self, role: Role, wanted: Wanted) -> Option<Build<'a>> {
         let scores = &self.options().scores;
         match scores.variant {
             Some((variant, _)) => variant.find(role, wanted),
@@ -96,7 +83,7 @@ impl<'a> Problem<'a> {
         }
     }
 
-    fn pass(&self, role: Role, wanted: Wanted) -> Result<Build<'a>> {
+    pub fn pass(&self, role: Role, wanted: Wanted) -> Result<Build<'a>> {
         let scores = &self.options().scores;
         self.find_pass(role, wanted).ok_or_else(|| match scores.variant {
             Some((own, _)) => Wanted { variant: Some(own.name()), ..wanted }.lack("variant", role),

@@ -21,6 +21,7 @@ pub mod block;
 #[doc(hidden)]
 pub mod forward;
 mod guard;
+mod interleaving;
 #[doc(hidden)]
 pub mod low_precision;
 mod mask;
@@ -29,6 +30,7 @@ mod packing;
 mod polynomial;
 mod position;
 mod problem;
+mod progress;
 mod reading;
 mod registers;
 mod resident;

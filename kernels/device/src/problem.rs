@@ -137,10 +137,4 @@ impl Span {
     pub fn index(self, heads: I32) -> I32 {
         (self.batch * heads + self.head) * self.extent + self.end - self.len
     }
-
-    /// [`Span::index`] for keys, of which all heads may have 2^31 or more.
-    pub fn wide_index(self, heads: I32) -> I64 {
-        let head = self.batch.to::<i64>() * heads.to::<i64>() + self.head.to::<i64>();
-        head * self.extent.to::<i64>() + (self.end - self.len).to::<i64>()
-    }
 }

@@ -12,6 +12,7 @@ use tlx::*;
 
 use super::blackwell_roles::{BlackwellConfig, KEYS, Roles, Sums, WARPGROUP_QUERIES};
 use super::{QuerySums, Steps, Tensors};
+use crate::interleaving::Interleaving;
 use crate::low_precision::packed::{self, HEAD_DIM, RUN};
 use crate::problem::{Side, Span};
 use crate::work::Work;
@@ -43,12 +44,16 @@ type Squares = (Buffers<e4m3>, Buffers<e8m0>, Buffers<e8m0>);
 pub fn mxfp8(
     tensors: Tensors<bf16, e4m3>,
     sums: QuerySums,
+    interleaving: Interleaving,
     scales: AllScales,
     problem: Problem,
     schedule: Schedule,
 ) {
-    let mut roles =
-        Roles::new(BlackwellConfig::new(HEAD_DIM), (tensors, sums), (problem, Plain, schedule));
+    let mut roles = Roles::new(
+        BlackwellConfig::new(HEAD_DIM),
+        (tensors, sums, interleaving),
+        (problem, Plain, schedule),
+    );
     roles.tiles = roles.tiles.with_sequences();
     let ([spare, turns], warpgroups) = (roles.parts.0, roles.config.warpgroups());
     let data = |stages| local_alloc([KEYS, HEAD_DIM], stages);

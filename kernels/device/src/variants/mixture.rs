@@ -33,8 +33,9 @@ impl Variant for Mixture {
     }
 
     fn dropout(self, mut weights: Tile<f32>, at: At) -> Tile<f32> {
-        if self.dropout > 0.0 {
-            weights = Dropout { dropout: self.dropout, seed: self.seed }.dropout(weights, at);
+        // Hopper's forward pass has no predicate left to keep this in at a head dim of 256.
+        if opaque(self.dropout) > 0.0 {
+            weights = Dropout { dropout: self.dropout, seed: self.seed }.apply(weights, at);
         }
         weights
     }

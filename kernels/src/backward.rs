@@ -1,17 +1,19 @@
 //! The backward pass.
 //!
-//! `prepare` takes each row's `delta`, and `backward` writes `dk` and `dv`. How `dq` gets from its
-//! tiles to the tensor is up to a [`QueryGradient`].
+//! `prepare` takes each row's `delta`, and `backward` writes `dk` and `dv`. How they get from its
+//! tiles to the tensors is up to a [`QueryGradient`] and to [`KeyGradients`].
 
 use tlx_catalogue::{Companion, Role};
-use tlx_runtime::{Device, Result, Tensor, bf16};
+use tlx_runtime::{Device, Element, Order, Result, Tensor, bf16};
 
 use crate::built::Build;
 use crate::checks::refuse;
 use crate::division::Division;
 use crate::guard::Results;
+use crate::interleaving::Interleaving;
+use crate::key_gradients::KeyGradients;
 use crate::own::Arguments;
-use crate::problem::{Problem, heads_first, stand_in};
+use crate::problem::{MAX_COUNT, Problem, heads_first, stand_in};
 use crate::query_gradient::QueryGradient;
 use crate::restoration::Restoration;
 use crate::schedule::{Schedule, Work};
@@ -19,15 +21,22 @@ use crate::scratch::Parts;
 use crate::sparse::Lists;
 use crate::{Attention, MxScales, Quantiser};
 
-// The parts of the scratch. Those before `DQ` start as zeros, and so does that if it holds sums.
+// The parts of the scratch. The first starts as zeros, and `prepare` zeroes the second.
+const MASK: usize = 0;
+const ZEROED: usize = 1;
+const PARKED: usize = 2;
+const DELTA: usize = 3;
+const LISTS: usize = 4;
+const ROUNDED_DOUT: usize = 5;
+const DK_PARTS: usize = 6;
+const DV_PARTS: usize = 7;
+const PARTS: usize = 8;
+
+// The pieces of `ZEROED`, each of whole lines.
 const COUNTER: usize = 0;
 const TURNS: usize = 1;
-const MASK: usize = 2;
-const DQ: usize = 3;
-const DELTA: usize = 4;
-const LISTS: usize = 5;
-const ROUNDED_DOUT: usize = 6;
-const PARTS: usize = 7;
+const DQ_SUMS: usize = 2;
+const LINE_WORDS: usize = 32;
 
 type Scratch<'a> = crate::scratch::Scratch<'a, PARTS>;
 
@@ -137,7 +146,9 @@ struct Pass<'a> {
     problem: &'a Problem<'a>,
     prepare: Build<'a>,
     backward: Build<'a>,
+    interleaving: Interleaving,
     dq: QueryGradient<'a>,
+    keys: KeyGradients<'a>,
     schedule: Schedule<'a>,
     lists: Lists<'a>,
 }
@@ -145,20 +156,23 @@ struct Pass<'a> {
 impl<'a> Pass<'a> {
     fn new(device: &'a Device, problem: &'a Problem<'a>) -> Result<Self> {
         let backward = problem.backward_kernel(device)?;
-        let takes_turns = problem.options().deterministic;
+        let interleaving @ Interleaving { splits, .. } =
+            Interleaving::of(device, problem, &backward)?;
         let work = Work {
             side: problem.k,
-            division: Division::NONE,
+            division: Division { splits, ..Division::NONE },
             is_backward: true,
             plan: None,
-            takes_turns,
+            takes_turns: problem.options().deterministic,
         };
         Ok(Self {
             device,
             problem,
-            dq: QueryGradient::new(device, problem, &backward)?,
+            dq: QueryGradient::new(device, problem, &backward, splits)?,
+            keys: KeyGradients { problem, splits },
             prepare: problem.row_kernel(device, Role::Prepare)?,
             backward,
+            interleaving,
             schedule: Schedule::new(device, problem, &backward, work)?,
             lists: Lists::of(problem, backward),
         })
@@ -166,36 +180,86 @@ impl<'a> Pass<'a> {
 
     fn run(&self, out: Tensor, lse: Tensor, gradients: &Gradients) -> Result<()> {
         let Self { device, problem, backward, .. } = *self;
-        let own = problem.options().scores.arguments(&backward, gradients.learned)?;
+        let Gradients { dq, dk, dv, learned, .. } = *gradients;
+        let own = problem.options().scores.arguments(&backward, learned)?;
         problem.audit(device, &backward, &own)?;
         self.parts()?.provide(device, problem.options().scratch, |scratch| {
             let lists = self.lists.write(device, (scratch.part(MASK)?, scratch.part(LISTS)?))?;
             let own = [lists, own].concat();
-            self.dq.start(device, problem, gradients.dq)?;
+            self.dq.start(device, problem, dq)?;
             self.prepare(&scratch, out, gradients)?;
-            gradients.learned.iter().try_for_each(|(_, sums)| device.zero(*sums))?;
-            if !gradients.learned.is_empty() {
+            learned.iter().try_for_each(|(_, sums)| device.zero(*sums))?;
+            if !learned.is_empty() {
                 self.sinks(&scratch, lse, &own)?;
             }
             self.backward(&scratch, lse, gradients, &own)?;
-            self.dq.finish(device, (problem, &backward), dq_part(&scratch)?, gradients.dq)
+            let join = |finish: &Build| {
+                self.keys.join(finish, self.written(&scratch, gradients)?, [dk, dv])
+            };
+            self.dq.finish(device, problem, (self.dq_part(&scratch)?, dq), join)
         })
     }
 
     fn parts(&self) -> Result<Parts<PARTS>> {
         let (mut words, rows) = ([0; PARTS], self.problem.out.all_rows());
         [words[MASK], words[LISTS]] = self.lists.words()?;
-        words[COUNTER] = self.schedule.counter_words();
-        if self.problem.options().deterministic && self.dq.is_summed() {
-            let skips = self.backward.exports("skips");
-            words[TURNS] = if skips { self.problem.k.all_rows() } else { rows };
+        [words[DK_PARTS], words[DV_PARTS]] = self.keys.words();
+        words[ZEROED] = self.zeroed_words().iter().sum();
+        if !self.dq.is_summed() {
+            words[PARKED] = self.dq.words(self.problem, &self.backward);
         }
-        words[DQ] = self.dq.words(self.problem, &self.backward);
         words[DELTA] = rows;
         if self.problem.options().scales.is_some() {
             words[ROUNDED_DOUT] = rows * self.problem.out.head_dim / 2;
         }
-        Ok(Parts { words, zeroed: if self.dq.is_summed() { DELTA } else { DQ } })
+        Ok(Parts { words, zeroed: if self.prepare_zeroes() { ZEROED } else { ZEROED + 1 } })
+    }
+
+    fn zeroed_words(&self) -> [usize; 3] {
+        let (mut words, Self { problem, backward, .. }) = ([0; 3], self);
+        words[COUNTER] = self.schedule.counter_words();
+        if self.dq.is_summed() {
+            words[DQ_SUMS] = self.dq.words(problem, backward);
+            words[TURNS] = match problem.options().deterministic {
+                false => 0,
+                true if backward.exports("splits") => self.schedule.tiles,
+                true if backward.exports("skips") => problem.k.all_rows(),
+                true => problem.out.all_rows(),
+            };
+        }
+        words.map(|words| words.next_multiple_of(LINE_WORDS))
+    }
+
+    /// That of an older export does not, and without rows it does not run.
+    fn prepare_zeroes(&self) -> bool {
+        let lines = self.zeroed_words().iter().sum::<usize>() / LINE_WORDS;
+        self.prepare.exports("zeroes") && self.problem.out.all_rows() > 0 && lines <= MAX_COUNT
+    }
+
+    /// `None` if the piece has no words.
+    fn zeroed<'s, T: Element>(
+        &self,
+        scratch: &Scratch<'s>,
+        piece: usize,
+    ) -> Result<Option<Tensor<'s, T>>> {
+        let words = self.zeroed_words();
+        let start = words[..piece].iter().sum::<usize>();
+        let all = scratch.part::<T>(ZEROED)?.filter(|_| words[piece] > 0);
+        all.map(|all| all.slice(0, start..start + words[piece])).transpose()
+    }
+
+    fn dq_part<'s>(&self, scratch: &Scratch<'s>) -> Result<Tensor<'s, f32>> {
+        Ok(self.zeroed(scratch, DQ_SUMS)?.or(scratch.part(PARKED)?).expect("`dq` has one of them"))
+    }
+
+    /// Where the pipeline puts `dk` and `dv`.
+    fn written<'s>(
+        &self,
+        scratch: &Scratch<'s>,
+        gradients: &Gradients<'s>,
+    ) -> Result<[Tensor<'s>; 2]> {
+        let dk = self.keys.written(gradients.dk, scratch.part(DK_PARTS)?)?;
+        Ok([dk, self.keys.written(gradients.dv, scratch.part(DV_PARTS)?)?])
     }
 
     fn prepare(&self, scratch: &Scratch, out: Tensor, gradients: &Gradients) -> Result<()> {
@@ -203,15 +267,19 @@ impl<'a> Pass<'a> {
             return Ok(());
         }
         let side = self.problem.out;
+        let zeroed = scratch.part::<f32>(ZEROED)?.filter(|_| self.prepare_zeroes());
         let args = [
             ("out", heads_first(out)?.into()),
             ("dout", heads_first(self.dout_of_products(scratch, gradients)?)?.into()),
             ("dlse", gradients.dlse.into()),
             ("delta", scratch.part::<f32>(DELTA)?.into()),
+            ("zeroed", zeroed.into()),
+            ("zeroed_lines", (zeroed.map_or(0, |it| it.shape()[0] / LINE_WORDS) as i32).into()),
             ("heads", (side.heads as i32).into()),
             ("rows", (side.rows as i32).into()),
         ];
-        // SAFETY: `dlse` and `delta` have an element for each row that the grid covers.
+        // SAFETY: `dlse` and `delta` have an element for each row that the grid covers, and `zeroed`
+        // has its lines.
         unsafe { self.prepare.launch(self.device, side.tiles(self.prepare.tile_rows), &args) }
     }
 
@@ -256,7 +324,7 @@ impl<'a> Pass<'a> {
         own: &Arguments,
     ) -> Result<()> {
         let Attention { q, k, v, .. } = *self.problem.inputs;
-        let Gradients { dout, dq, dk, dv, .. } = *gradients;
+        let Gradients { dout, dq, .. } = *gradients;
         if k.is_empty() {
             return Ok(());
         }
@@ -267,26 +335,28 @@ impl<'a> Pass<'a> {
         let scaled = self.problem.options().scales;
         let scaled = scaled.map(|scales| scales.backward_arguments(self.problem, gradients));
         let (dout, scales) = scaled.transpose()?.unwrap_or((dout, Vec::new()));
+        let [dk, dv] = self.written(scratch, gradients)?;
         let tensors = [
             ("q", q.into()),
             ("k", heads_first(k)?.into()),
             ("v", heads_first(v)?.into()),
             ("dout", dout.into()),
-            ("dk", heads_first(dk)?.into()),
-            ("dv", heads_first(dv)?.into()),
+            ("dk", dk.into()),
+            ("dv", dv.into()),
             ("lse", lse.into()),
             ("delta", scratch.part::<f32>(DELTA)?.into()),
         ];
-        let parts = (dq_part(scratch)?, scratch.part(TURNS)?);
-        let dq = self.dq.arguments((self.problem, &self.backward), parts, dq)?;
-        let order = self.schedule.arguments(scratch.part(COUNTER)?);
-        let args = [&tensors[..], &dq, &scales, &self.problem.arguments(), own, &order].concat();
+        let parts = (self.dq_part(scratch)?, self.zeroed(scratch, TURNS)?);
+        let dq = self.dq.arguments(self.problem, parts, dq)?;
+        let splits = self.interleaving.arguments(self.schedule.sections);
+        let order = self.schedule.arguments(self.zeroed(scratch, COUNTER)?);
+        let args =
+            [&tensors[..], &dq, &splits, &scales, &self.problem.arguments(), own, &order].concat();
+        // It reads its inputs without waiting, which is safe once `prepare` has started.
+        let overlaps = self.backward.exports("overlaps") && self.problem.out.all_rows() > 0;
+        let start = if overlaps { Order::Overlapping } else { Order::After };
         // SAFETY: the tensors have the extents that the counts describe, and the kernel clamps the
         // offsets and lengths to those.
-        unsafe { self.backward.launch(self.device, self.schedule.ctas, &args) }
+        unsafe { self.backward.launch_in(start, self.device, self.schedule.ctas, &args) }
     }
-}
-
-fn dq_part<'s>(scratch: &Scratch<'s>) -> Result<Tensor<'s, f32>> {
-    Ok(scratch.part(DQ)?.expect("this part is never empty"))
 }

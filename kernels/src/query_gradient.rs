@@ -1,7 +1,7 @@
 //! How `dq` gets from the backward kernel's tiles to its tensor.
 
 use tlx_catalogue::Role;
-use tlx_runtime::{Arg, Device, Result, Tensor};
+use tlx_runtime::{Arg, Device, Order, Result, Tensor};
 
 use crate::built::Build;
 use crate::checks::refuse;
@@ -9,6 +9,8 @@ use crate::problem::{Problem, Side, heads_first, stand_in};
 
 /// CTAs that add to the same lines of L2 hold each other up, so a shared query has this many sums.
 const SPREAD: usize = 2;
+/// Hopper's kernels reorder each run of this many columns of the sums.
+const SHUFFLED_COLUMNS: usize = 32;
 /// The keys of a short kernel's tile.
 const TILE_KEYS: usize = 128;
 
@@ -50,8 +52,13 @@ fn obstacle(problem: &Problem) -> Option<&'static str> {
 }
 
 impl<'a> QueryGradient<'a> {
-    /// The way that `backward` has.
-    pub fn new(device: &Device, problem: &Problem<'a>, backward: &Build) -> Result<Self> {
+    /// The way that `backward` has, with its tiles in this many `splits`.
+    pub fn new(
+        device: &Device,
+        problem: &Problem<'a>,
+        backward: &Build,
+        splits: usize,
+    ) -> Result<Self> {
         let options = problem.options();
         if backward.role == Role::BackwardShort {
             return match obstacle(problem) {
@@ -64,7 +71,8 @@ impl<'a> QueryGradient<'a> {
             (true, false) if problem.batch > SPREAD => SPREAD,
             _ => 1,
         };
-        Ok(Self::Summed { finish: problem.row_kernel(device, Role::Finish)?, copies })
+        let role = if splits > 1 { Role::FinishSplit } else { Role::Finish };
+        Ok(Self::Summed { finish: problem.row_kernel(device, role)?, copies })
     }
 
     pub fn is_summed(&self) -> bool {
@@ -74,7 +82,7 @@ impl<'a> QueryGradient<'a> {
     /// Those of its part of the scratch. There are some even if a stand-in needs no more than an address.
     pub fn words(&self, problem: &Problem, backward: &Build) -> usize {
         let words = match *self {
-            Self::Summed { copies, .. } => sums_shape(problem, backward, copies).iter().product(),
+            Self::Summed { copies, .. } => sums_shape(problem, copies).iter().product(),
             Self::Finished { .. } if problem.k.rows <= TILE_KEYS => 0,
             Self::Finished { .. } => {
                 let blocks =
@@ -88,7 +96,7 @@ impl<'a> QueryGradient<'a> {
     /// The backward kernel's arguments, given its part of the scratch and its `turns`.
     pub fn arguments<'t>(
         &self,
-        (problem, backward): (&Problem<'t>, &Build),
+        problem: &Problem<'t>,
         (scratch, turns): (Tensor<'t, f32>, Option<Tensor<'t, i32>>),
         dq: Tensor<'t>,
     ) -> Result<Vec<(&'static str, Arg<'t>)>> {
@@ -98,7 +106,7 @@ impl<'a> QueryGradient<'a> {
         };
         let sums = match problem.out.all_rows() {
             0 => stand_in(scratch)?,
-            _ => scratch.reshape(&sums_shape(problem, backward, copies))?,
+            _ => scratch.reshape(&sums_shape(problem, copies))?,
         };
         let copies = (copies as i32).into();
         Ok(vec![("dq_sums", sums.into()), ("dq_copies", copies), ("turns", turns.into())])
@@ -116,35 +124,40 @@ impl<'a> QueryGradient<'a> {
         unsafe { blank.launch(device, ctas, &args) }
     }
 
-    /// What comes after it.
-    pub fn finish(
+    /// What comes after it. `join` has the further CTAs and arguments for split tiles.
+    pub fn finish<'t>(
         &self,
         device: &Device,
-        (problem, backward): (&Problem, &Build),
-        scratch: Tensor<f32>,
-        dq: Tensor,
+        problem: &Problem,
+        (scratch, dq): (Tensor<f32>, Tensor),
+        join: impl FnOnce(&Build) -> Result<(u32, Vec<(&'static str, Arg<'t>)>)>,
     ) -> Result<()> {
         let Self::Summed { finish, copies } = *self else { return Ok(()) };
         if dq.is_empty() {
             return Ok(());
         }
-        let side = problem.q;
+        let (side, (joining, parts)) = (problem.q, join(&finish)?);
         let args = [
-            ("dq_sums", scratch.reshape(&sums_shape(problem, backward, copies))?.into()),
+            ("dq_sums", scratch.reshape(&sums_shape(problem, copies))?.into()),
             ("dq", heads_first(dq)?.into()),
             ("heads", (side.heads as i32).into()),
             ("rows", (side.rows as i32).into()),
             ("copies", (copies as i32).into()),
             ("scale", problem.scale.into()),
         ];
+        // While they wait, its CTAs would take the multiprocessors that were left free.
+        let overlaps = finish.exports("overlaps") && problem.options().sm_margin == 0;
+        let order = if overlaps { Order::Overlapping } else { Order::After };
+        let (ctas, args) = (side.tiles(finish.tile_rows) + joining, [&args[..], &parts].concat());
         // SAFETY: it reaches memory only through tensor maps, which the hardware bounds.
-        unsafe { finish.launch(device, side.tiles(finish.tile_rows), &args) }
+        unsafe { finish.launch_in(order, device, ctas, &args) }
     }
 }
 
-fn sums_shape(problem: &Problem, backward: &Build, copies: usize) -> [usize; 4] {
-    let Side { batch, heads, rows, .. } = problem.q;
-    [batch.unwrap_or(copies), heads, rows, backward.head_dim]
+/// A wider kernel's further columns are clipped.
+fn sums_shape(problem: &Problem, copies: usize) -> [usize; 4] {
+    let Side { batch, heads, rows, head_dim } = problem.q;
+    [batch.unwrap_or(copies), heads, rows, head_dim.next_multiple_of(SHUFFLED_COLUMNS)]
 }
 
 /// Those of one head, in all sequences.

@@ -6,6 +6,7 @@ use crate::Plan;
 use crate::built::Build;
 use crate::checks::{self, refuse};
 use crate::division::{self, Division};
+use crate::interleaving::{Interleaving, Sections};
 use crate::problem::{NO_BOUND, Problem, Side};
 
 /// The kernels count tiles in `i32`, and step past the last.
@@ -47,37 +48,45 @@ pub(crate) struct Work<'a> {
 pub(crate) struct Schedule<'a> {
     pub scheduler: Scheduler,
     pub ctas: u32,
-    section_tiles: i32,
+    pub tiles: usize,
+    pub sections: Sections,
     plan: Option<&'a Plan>,
 }
 
 impl<'a> Schedule<'a> {
     pub fn new(device: &Device, problem: &Problem, build: &Build, work: Work<'a>) -> Result<Self> {
-        let scheduler = choose(problem, build, work)?;
         let clusters =
             (checks::multiprocessors(device, problem.options().sm_margin)? / build.cluster).max(1);
         let batch = work.side.batch;
         let numbers = work.division.tile_numbers(work.side, problem.batch, build.tile_rows);
         let tiles = countable(work.plan.map_or(numbers, Plan::tiles))?;
+        let scheduler = choose(problem, build, work, tiles.div_ceil(clusters))?;
         let launched = match scheduler {
             Scheduler::LaunchControl => tiles,
             _ => clusters.min(tiles),
         };
         let uneven = problem.window != (NO_BOUND, NO_BOUND) || batch.is_none();
-        // The zigzag pairs two rounds. The backward pass keeps twice as much of a row in L2, and
-        // gains from fewer heads at once.
-        let has_few_heads = work.is_backward && scheduler != Scheduler::Zigzag && batch.is_none();
-        let section_tiles = match (work.is_backward, has_few_heads) {
-            (true, true) => clusters / 2,
-            (true, false) => 2 * clusters,
-            (false, _) => {
-                division::section_tiles(problem, build, clusters).min(tiles as usize) as u32
+        let sections = if work.is_backward {
+            let interleaving = Interleaving::new(problem, build, work.division.splits);
+            interleaving.sections(
+                problem,
+                build,
+                scheduler,
+                [tiles, clusters].map(|it| it as usize),
+            )
+        } else if uneven {
+            Sections {
+                tiles: division::section_tiles(problem, build, clusters).min(tiles as usize),
+                last_tiles: 0,
             }
+        } else {
+            Sections::default()
         };
         Ok(Self {
             scheduler,
             ctas: launched.saturating_mul(build.cluster),
-            section_tiles: if uneven { section_tiles as i32 } else { 0 },
+            tiles: tiles as usize,
+            sections,
             plan: work.plan,
         })
     }
@@ -92,13 +101,13 @@ impl<'a> Schedule<'a> {
             ("counter", counter.into()),
             ("launch_control", (self.scheduler == Scheduler::LaunchControl).into()),
             ("plan", self.plan.map(Plan::list).into()),
-            ("section_tiles", self.section_tiles.into()),
+            ("section_tiles", (self.sections.tiles as i32).into()),
         ]
     }
 }
 
 /// The caller's scheduler if it can run this work, or else the best that can.
-fn choose(problem: &Problem, build: &Build, work: Work) -> Result<Scheduler> {
+fn choose(problem: &Problem, build: &Build, work: Work, waves: u32) -> Result<Scheduler> {
     use Scheduler::{Counter, LaunchControl, Zigzag};
 
     let options = problem.options();
@@ -118,8 +127,11 @@ fn choose(problem: &Problem, build: &Build, work: Work) -> Result<Scheduler> {
         return obstacle(asked).map_or(Ok(asked), |reason| Err(refuse("scheduler", reason)));
     }
     let lengths_vary = options.q_offsets.or(options.k_offsets).or(options.k_used).is_some();
-    // Under a sliding window, tiles that are claimed in order find their queries in L2.
-    let slides = work.is_backward && problem.window.0 != NO_BOUND && problem.window.1 != NO_BOUND;
+    // Under a mask, backward tiles that start in order find their queries in L2. A kernel that splits
+    // also claims late enough for that, which two rounds of the zigzag need not.
+    let (left, right) = (problem.window.0 != NO_BOUND, problem.window.1 != NO_BOUND);
+    let claims_late = build.exports("splits") && waves > 2;
+    let slides = work.is_backward && (left && right || (left || right) && claims_late);
     // Lists differ in length.
     let ranking = if build.is_sparse() {
         [Counter, Zigzag, LaunchControl]

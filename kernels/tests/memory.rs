@@ -1,14 +1,15 @@
 //! The memory that attention needs beyond its arguments.
 
 use tlx_kernels::Attention;
-use tlx_kernels::runtime::{Arch, Buffer, Device, bf16};
+use tlx_kernels::runtime::{Arch, Buffer, Device, SimulatorOptions, bf16};
 
 const HEADS: usize = 4;
 const HEAD_DIM: usize = 128;
 
-/// Each row has its sums in `f32`, its delta and its turn. The parts are padded to whole lines.
+/// Each row has its sums in `f32` and its delta, and each tile of keys its turn. The parts are padded to
+/// whole lines.
 #[test]
-fn scratch_is_linear_in_the_queries_and_independent_of_the_rest() {
+fn scratch_is_linear_in_the_lengths() {
     for &arch in Arch::GENERATIONS {
         let device = Device::simulator(arch);
         let row = Buffer::<bf16>::zeros(&device, HEAD_DIM).unwrap();
@@ -22,8 +23,8 @@ fn scratch_is_linear_in_the_queries_and_independent_of_the_rest() {
                 .k_offsets(offsets.flat())
                 .deterministic(true);
             assert!(attention.forward_scratch_bytes(&device).unwrap() <= 128);
-            let linear = queries * HEADS * (HEAD_DIM + 2) * 4;
-            let bytes = attention.backward_scratch_bytes(&device).unwrap();
+            let linear = (queries * (HEAD_DIM + 1) + keys / 128 + batch + 2) * HEADS * 4;
+            let bytes = attention.splits(1).backward_scratch_bytes(&device).unwrap();
             assert!((linear..linear + 512).contains(&bytes), "{bytes} for {queries} queries");
         }
     }
@@ -45,5 +46,40 @@ fn a_bound_on_the_keys_chooses_the_short_kernel_only_where_it_pays() {
             .map(|attention| attention.backward_scratch_bytes(&device).unwrap());
         assert_eq!(chosen != summed, is_short, "{queries} queries, at most {longest} keys");
         assert!(chosen <= 3 * summed);
+    }
+}
+
+/// Each split has a part of `dk` and of `dv`, so the scratch tells how many there are.
+#[test]
+fn backward_tiles_are_split_until_they_fill_the_card_and_no_further() {
+    for (arch, sms) in [(Arch::Sm90a, 132), (Arch::Sm100a, 148)] {
+        let mut options = SimulatorOptions::default();
+        options.resident_ctas = sms;
+        let device = Device::simulator_with(arch, options);
+        let row = Buffer::<bf16>::zeros(&device, HEAD_DIM).unwrap();
+        let repeated = |[batch, rows, heads]: [usize; 3]| {
+            row.flat().strided(&[batch, rows, heads, HEAD_DIM], &[0, 0, 0, 1]).unwrap()
+        };
+        for (batch, [queries, keys], [heads, kv_heads], causal) in [
+            (1, [2048, 2048], [16, 1], true),
+            (1, [2048, 2048], [4, 1], true),
+            (4, [3072, 3072], [8, 1], true),
+            (1, [4096, 4096], [28, 4], true),
+            (1, [30_000, 512], [12, 12], false),
+            (1, [100_000, 256], [1, 1], false),
+            (8, [4096, 4096], [32, 32], true),
+        ] {
+            let (q, k) = (repeated([batch, queries, heads]), repeated([batch, keys, kv_heads]));
+            let attention = Attention::new(q, k, k).causal(causal);
+            let [chosen, whole] = [attention, attention.splits(1)]
+                .map(|attention| attention.backward_scratch_bytes(&device).unwrap());
+            let splits = (chosen.saturating_sub(whole)
+                / (batch * keys * kv_heads * HEAD_DIM * 4 - 128))
+                .max(1);
+            let ctas = splits * batch * kv_heads * keys.div_ceil(128);
+            let case = format!("{splits} splits of {batch} x {keys} x {kv_heads} on {arch}");
+            assert!(10 * ctas >= 9 * sms as usize, "{case} are too few");
+            assert!(splits <= heads / kv_heads || ctas <= 8 * sms as usize, "{case} are too many");
+        }
     }
 }

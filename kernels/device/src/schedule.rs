@@ -65,13 +65,19 @@ impl Schedule {
         let (heads, tiles) = grid.packed(grid.side.rows, packing);
         let jagged = grid.first_slot(grid.batch + 1) * grid.heads;
         let all = select(grid.side.is_jagged(), jagged, grid.batch * heads * tiles);
-        self.plan.load_masked(!self.plan.is_null(), all)
+        if grid.costs_rise { self.plan.load_masked(!self.plan.is_null(), all) } else { all }
     }
 
     /// Packed heads count as one. They need no more tiles than they would apart, so a jagged sequence
-    /// keeps its slots.
-    pub(crate) fn place(self, grid: Grid, packing: Option<Packing>, index: I32) -> Place {
-        if !self.plan.is_null() {
+    /// keeps its slots. The last section may have `last_tiles` of its own.
+    pub(crate) fn place(
+        self,
+        grid: Grid,
+        (packing, last_tiles): (Option<Packing>, Option<I32>),
+        index: I32,
+    ) -> Place {
+        // Only the forward pass has plans.
+        if grid.costs_rise && !self.plan.is_null() {
             let [sequence, head, tile] = [1, 2, 3].map(|at| (self.plan + index * 3 + at).load());
             Place { sequence, head, tile }
         } else {
@@ -90,7 +96,7 @@ impl Schedule {
             }
             let (own_heads, tiles) = grid.packed(rows, packing);
             let heads = sequences * own_heads;
-            let (head, tile) = self.order(within, heads, tiles, grid.costs_rise);
+            let (head, tile) = self.order(within, heads, tiles, (grid.costs_rise, last_tiles));
             let (later, head) = div_rem(head, own_heads);
             Place {
                 sequence: sequence + later,
@@ -102,12 +108,26 @@ impl Schedule {
 
     /// The head and the tile at `index` among `heads` of `tiles` each. The costly tiles of a section
     /// come first; for the zigzag, sections rise and fall by turns, and the last one falls.
-    fn order(self, index: I32, heads: I32, tiles: I32, costs_rise: bool) -> (I32, I32) {
+    fn order(
+        self,
+        index: I32,
+        heads: I32,
+        tiles: I32,
+        (costs_rise, last_tiles): (bool, Option<I32>),
+    ) -> (I32, I32) {
         let section_heads = div_rem(self.section_tiles, tiles).0.max(1);
-        let (section, within) = div_rem(index, section_heads * tiles);
-        let first_head = section * section_heads;
-        let (rank, member) = div_rem(within, section_heads.min(heads - first_head));
-        let later_sections = div_rem(heads - 1, section_heads).0 - section;
+        let (section, mut within) = div_rem(index, section_heads * tiles);
+        let (mut first_head, mut end) = (section * section_heads, heads);
+        let mut count = section_heads;
+        if let Some(last_tiles) = last_tiles {
+            let last_heads = div_rem(last_tiles, tiles).0.min(heads);
+            end = heads - last_heads;
+            if index >= end * tiles {
+                (within, first_head, count, end) = (index - end * tiles, end, last_heads, heads);
+            }
+        }
+        let (rank, member) = div_rem(within, count.min(end - first_head));
+        let later_sections = div_rem(heads - 1 - first_head, count).0;
         let rises = !self.is_dynamic() & ((later_sections & 1) == 1);
         (first_head + member, select(rises == costs_rise, rank, tiles - 1 - rank))
     }
@@ -126,6 +146,15 @@ impl Grid {
     /// slot for each of its tiles and at most one more, and needs no sum over the batch.
     pub fn first_slot(self, sequence: I32) -> I32 {
         first_slot(self.side.offset(sequence, self.batch), sequence, self.rows)
+    }
+
+    /// A number of its own for the tile at `place`, in a sequence of these `rows`. It
+    /// rises by one from tile to tile of a head.
+    pub fn number(self, place: Place, rows: I32) -> I32 {
+        let tiles = rows.div_ceil(self.rows);
+        let slot =
+            select(self.side.is_jagged(), self.first_slot(place.sequence), place.sequence * tiles);
+        slot * self.heads + place.head * tiles + place.tile
     }
 
     /// Each round tries 32 sequences. Even if the offsets fall, the result never falls with `slot`.

@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use tlx::*;
 
+use crate::interleaving::Interleaving;
 use crate::mask::Mask;
 use crate::packing::{Packed, Packing};
+use crate::progress::{Listener, Progress, Reporter};
 use crate::rules::{Cut, Features, Rules};
 use crate::schedule::{Claims, Grid, Place, div_rem};
 use crate::work::{Message, Split, Work};
@@ -15,7 +17,8 @@ const MAILBOX_SLOTS: usize = 4;
 
 /// A CTA that claims far ahead may have work queued when the others have run out, but one that
 /// claims late starves. So it claims a tile once the one before has begun, if that has more blocks
-/// than the second of these; or once the one before that has, if more than the first.
+/// than the second of these; or once the one before that has, if more than the first. A pipeline that
+/// reports its [`Progress`] goes by that instead.
 const LOOK_AHEAD_BLOCKS: [usize; 2] = [2, 11];
 
 /// The tiles that an index stands for, if CTAs take whole heads.
@@ -46,6 +49,7 @@ pub(crate) struct Tiles<V> {
     message: Message,
     mailbox: Ring<Buffers<i32>>,
     requests: Option<Ring<Clc>>,
+    progress: Option<Progress>,
     tells_sequence: bool,
     takes_heads: bool,
 }
@@ -68,16 +72,23 @@ pub(crate) struct Remaining {
 #[tlx::device]
 impl<V: Variant> Tiles<V> {
     pub fn new(problem: Problem, variant: V, schedule: Schedule, tiling: Tiling) -> Self {
-        Self::taking_heads(false, (problem, variant, schedule), tiling)
+        Self::divided((problem, variant, schedule), tiling, |_| (None, None))
     }
 
-    /// With `takes_heads`, one CTA gets all the keys in use of a sequence's head, tile after tile.
-    pub fn taking_heads(
-        takes_heads: bool,
+    /// One CTA gets all the keys in use of a sequence's head, tile after tile.
+    pub fn taking_heads(arguments: (Problem, V, Schedule), tiling: Tiling) -> Self {
+        Self::with_choices((true, None), arguments, tiling, |_| (None, None))
+    }
+
+    /// Backward tiles that may be split. One task must [report](Self::reporter) each step.
+    pub fn interleaved(
         arguments: (Problem, V, Schedule),
         tiling: Tiling,
+        (interleaving, turns): (Interleaving, Ptr<i32>),
     ) -> Self {
-        Self::with_choices(takes_heads, arguments, tiling, |_| (None, None))
+        let division = |_| (None, Some(interleaving.tile_splits));
+        let tiles = Self::with_choices((false, Some(interleaving)), arguments, tiling, division);
+        Self { progress: Some(Progress::new(tiles.schedule.is_dynamic(), turns)), ..tiles }
     }
 
     /// `division` says, for the variant's features, how heads are packed and how many splits a tile has.
@@ -86,11 +97,11 @@ impl<V: Variant> Tiles<V> {
         tiling: Tiling,
         division: impl Fn(Features) -> (Option<Packing>, Option<I32>),
     ) -> Self {
-        Self::with_choices(false, arguments, tiling, division)
+        Self::with_choices((false, None), arguments, tiling, division)
     }
 
     fn with_choices(
-        takes_heads: bool,
+        (takes_heads, interleaving): (bool, Option<Interleaving>),
         (problem, variant, schedule): (Problem, V, Schedule),
         tiling: Tiling,
         division: impl Fn(Features) -> (Option<Packing>, Option<I32>),
@@ -109,7 +120,8 @@ impl<V: Variant> Tiles<V> {
         export_constant("splits", splits.is_some());
         let side = pass.orient((problem.q, problem.k)).0;
         let splits = splits.map(|count| (count, select(side.is_jagged(), 1, problem.batch)));
-        let message = Message { problem, has_successor: takes_heads, packing, splits };
+        let message =
+            Message { problem, has_successor: takes_heads, packing, splits, interleaving };
         let mailbox = Ring::new(local_alloc(message.shape(), MAILBOX_SLOTS), tiling.readers);
         let requests = tiling.launch_control.then(|| clc_create_context(1, 1));
         let tells_sequence = !rules.features.is_plain();
@@ -121,6 +133,7 @@ impl<V: Variant> Tiles<V> {
             message,
             mailbox,
             requests,
+            progress: None,
             tells_sequence,
             takes_heads,
         }
@@ -139,24 +152,33 @@ impl<V: Variant> Tiles<V> {
 
     /// The role of one warp: it claims tiles, and tells the other roles all about each.
     pub fn schedule(self) {
+        if self.progress.is_some() {
+            // No role touches the scratch before its first message.
+            export_constant("overlaps", true);
+            gdc_wait();
+        }
         let (mut claims, mut mailbox) =
             (Claims::new(self.schedule, self.requests), self.mailbox.producer());
         let mut index = claims.next();
-        let Message { packing, splits, .. } = self.message;
+        let Message { packing, splits, interleaving, .. } = self.message;
+        // The splits of a forward tile are neighbours, and interleaved ones count as heads.
+        let splits = splits.filter(|_| interleaving.is_none());
+        let mut listener = self.progress.map(Progress::listener);
         let count = || self.schedule.count(self.grid(), packing);
         while index < splits.map_or_else(count, |(splits, _)| count() * splits) {
             let (tile, split) = splits.map_or((index, val(0)), |it| div_rem(index, it.0));
-            let place = self.schedule.place(self.grid(), packing, tile);
+            let tiles = self.sparing_registers();
+            let last_tiles = tiles.message.interleaving.map(|it| it.last_section_tiles);
+            let place = self.schedule.place(tiles.grid(), (packing, last_tiles), tile);
             if place.tile >= 0 {
-                let mut head = self.head(place);
-                head.split = self.message.split(split);
+                let head = tiles.head(place, split);
                 if self.takes_heads {
                     let run = self.run(head, place.tile);
                     for tile in run.start..run.end {
-                        self.announce(self.cut(head, tile), &mut mailbox);
+                        self.announce(self.cut(head, tile), &mut mailbox, &mut listener);
                     }
                 } else {
-                    self.announce(self.cut(head, place.tile), &mut mailbox);
+                    self.announce(tiles.cut(head, place.tile), &mut mailbox, &mut listener);
                 }
             }
             index = claims.next();
@@ -164,17 +186,42 @@ impl<V: Variant> Tiles<V> {
         // No sooner, or the guard would hold on to a multiprocessor that was left free.
         gdc_launch_dependents();
         self.message.send(self.message.end(), mailbox.acquire());
+        listener.iter_mut().for_each(|it| it.hear_all_but(val(0)));
+    }
+
+    /// The same for one claim. With an interleaving, the scheduler has too few registers and predicates
+    /// to keep what follows from the launch arguments, so it works that out anew.
+    fn sparing_registers(mut self) -> Self {
+        if let Some(interleaving) = &mut self.message.interleaving {
+            *interleaving = interleaving.opaque();
+            let Problem { batch, heads, kv_heads, window_left, window_right, top_left, .. } =
+                &mut self.problem;
+            *top_left = opaque(top_left.to::<i32>()) != 0;
+            [batch, heads, kv_heads, window_left, window_right]
+                .into_iter()
+                .for_each(|it| *it = opaque(*it));
+            self.rules.problem = self.problem;
+        }
+        self
     }
 
     /// Sends a tile, and waits until it is time to claim the next.
-    fn announce(self, mut work: Work, mailbox: &mut Producer<Buffers<i32>>) {
+    fn announce(
+        self,
+        mut work: Work,
+        mailbox: &mut Producer<Buffers<i32>>,
+        listener: &mut Option<Listener>,
+    ) {
         if work.is_tile() {
             for pass in 0..self.rules.cut.passes {
                 work.pass = val(pass);
                 self.message.send(work, mailbox.acquire());
+                if let Some(listener) = listener {
+                    listener.follow(work.steps(self.rules.features.lists), MAILBOX_SLOTS);
+                }
             }
             let blocks = work.last - work.lowest + 1;
-            if self.schedule.is_dynamic() & (blocks > LOOK_AHEAD_BLOCKS[0]) {
+            if listener.is_none() && self.schedule.is_dynamic() & (blocks > LOOK_AHEAD_BLOCKS[0]) {
                 // Readers go in order, so one empty slot speaks for all before it.
                 let mut ahead = mailbox.clone();
                 (2..MAILBOX_SLOTS).for_each(|_| _ = ahead.claim());
@@ -184,6 +231,10 @@ impl<V: Variant> Tiles<V> {
                 let _ = ahead.acquire();
             }
         }
+    }
+
+    pub fn reporter(self) -> Option<Reporter> {
+        self.progress.map(Progress::reporter)
     }
 
     /// The tiles of a head's run of this `number`. The first run has all that are in use, however many.
@@ -221,20 +272,28 @@ impl<V: Variant> Tiles<V> {
         let costs_rise = self.tiling.pass == Pass::Forward;
         let (side, heads) = if costs_rise { (q, heads) } else { (k, kv_heads) };
         let rows = self.tiling.rows * if self.takes_heads { RUN } else { 1 };
+        let interleaving = self.message.interleaving;
+        let heads = interleaving.map_or(heads, |it| heads * it.tile_splits);
         Grid { side, batch, heads, rows, costs_rise }
     }
 
     /// The spans of the head that `place` lies in.
-    fn head(self, Place { sequence, head, .. }: Place) -> Work {
-        let problem = self.problem;
+    fn head(self, place @ Place { sequence, head, .. }: Place, split: I32) -> Work {
+        let (problem, interleaving) = (self.problem, self.message.interleaving);
+        let (head, split) = interleaving.map_or((head, split), |it| div_rem(head, it.tile_splits));
         let head = self.message.packing.map_or(head, |packing| head * packing.heads);
         let (q_head, k_head) = match self.tiling.pass {
             Pass::Forward => {
                 (head, (head.to::<u32>() / problem.queries_per_kv_head().to::<u32>()).to())
             }
-            Pass::Backward => (head * problem.queries_per_kv_head(), head),
+            Pass::Backward => {
+                let member = interleaving.map_or(val(0), |it| it.first_member(split));
+                (head * problem.queries_per_kv_head() + member, head)
+            }
         };
         let mut work = Work::new(problem, sequence, q_head, k_head);
+        (work.split, work.interleaving) = (self.message.split(split), interleaving);
+        work.number = interleaving.map(|_| self.grid().number(place, work.allotted_keys));
         if !self.tells_sequence {
             work.sequence = val(0);
         }
@@ -248,7 +307,9 @@ impl<V: Variant> Tiles<V> {
         let first = first.unwrap_or_else(|| tile * rows);
         work.packed = packed;
         let mut blocks = self.rules.entries(Mask { packed, ..self.rules.mask(work, first, rows) });
-        if let Some(split) = work.split.filter(|_| pass == Pass::Forward) {
+        if let Some((interleaving, split)) = work.interleaving.zip(work.split) {
+            blocks = interleaving.share(blocks, split.index);
+        } else if let Some(split) = work.split {
             blocks = share(blocks, split);
             work.statistics = work.partial(work.out).index(self.problem.heads);
         }
@@ -258,7 +319,11 @@ impl<V: Variant> Tiles<V> {
             work.first = select(first < work.out.len, first, -1);
         } else {
             let before = self.rules.mask(work, first - rows, rows).blocks(block);
-            (work.first, work.follows_until) = (first, select(is_empty, 0, before.end));
+            let follows_until = match self.rules.features.skips() {
+                true => select(first > 0, i32::MAX, 0),
+                false => select(is_empty, 0, before.end),
+            };
+            (work.first, work.follows_until) = (first, follows_until);
             if self.message.has_successor {
                 let after = self.rules.mask(work, first + rows, rows).blocks(block);
                 work.precedes_from = Some(select(after.end == 0, i32::MAX, after.start));

@@ -3,8 +3,13 @@
 use tlx::*;
 
 use crate::Problem;
+use crate::interleaving::Interleaving;
 use crate::packing::{Packed, Packing};
 use crate::problem::Span;
+use crate::schedule::div_rem;
+
+/// The words of a message that one store writes.
+const PIECE: usize = 16;
 
 /// A tile of queries with the blocks of keys that it visits, or in the backward pass a tile of keys
 /// with its blocks of queries. Entries are visited from `last` down to `lowest`; they are blocks,
@@ -18,7 +23,7 @@ pub(crate) struct Work {
     pub first: I32,
     pub lowest: I32,
     pub last: I32,
-    /// Where the outputs and their gradient lie. In the backward pass, the head is a group's first.
+    /// Where the outputs and their gradient lie. In the backward pass, the head is the tile's first.
     pub out: Span,
     /// The keys in use.
     pub k: Span,
@@ -26,7 +31,7 @@ pub(crate) struct Work {
     pub allotted_keys: I32,
     /// Where the first query's LSE lies.
     pub statistics: I32,
-    /// The tile before this one visits the blocks below this.
+    /// The tile before this one visits the blocks below this. If the variant skips, it may visit any.
     pub follows_until: I32,
     /// How often the pipeline has been given this tile before.
     pub pass: I32,
@@ -38,6 +43,10 @@ pub(crate) struct Work {
     pub packed: Option<Packed>,
     /// Its share of the tile's steps, if the pipeline splits tiles.
     pub split: Option<Split>,
+    /// Which steps that is, in the backward pass.
+    pub interleaving: Option<Interleaving>,
+    /// With that, its number among all splits of all tiles. The tile before has the one before.
+    pub number: Option<I32>,
     shared_q: Bool,
 }
 
@@ -72,6 +81,8 @@ impl Work {
             precedes_from: None,
             packed: None,
             split: None,
+            interleaving: None,
+            number: None,
             shared_q,
         }
     }
@@ -87,6 +98,13 @@ impl Work {
 
     pub fn is_tile(self) -> Bool {
         self.first >= 0
+    }
+
+    /// The steps of an interleaved tile. If the variant `lists` them, an entry is one.
+    pub fn steps(self, lists: bool) -> I32 {
+        let interleaving = self.interleaving.expect("the pipeline interleaves");
+        let entries = div_rem(self.last - self.lowest, interleaving.split_stride).0 + 1;
+        if lists { entries } else { entries * interleaving.split_heads }
     }
 
     /// Where the queries lie.
@@ -129,6 +147,8 @@ impl Work {
             precedes_from,
             packed,
             split,
+            interleaving: _,
+            number,
             shared_q: _,
         } = self;
         let mut words = vec![first, lowest, last, statistics];
@@ -136,6 +156,7 @@ impl Work {
         words.extend([allotted_keys, follows_until, pass]);
         words.extend(packed.as_mut().map(|packed| &mut packed.member));
         words.extend(split.as_mut().map(|split| &mut split.index));
+        words.extend(number);
         words.push(sequence);
         words.extend(precedes_from);
         words
@@ -151,13 +172,15 @@ pub(crate) struct Message {
     pub packing: Option<Packing>,
     /// How many splits each tile has, and the extent of the first axis of its side's tensors.
     pub splits: Option<(I32, I32)>,
+    pub interleaving: Option<Interleaving>,
 }
 
 #[tlx::device]
 impl Message {
     /// The shape of a slot that holds one.
     pub fn shape(self) -> [usize; 1] {
-        [self.words().next_power_of_two()]
+        let (whole, rest) = (self.words() / PIECE, self.words() % PIECE);
+        [whole * PIECE + if rest > 0 { rest.next_power_of_two() } else { 0 }]
     }
 
     fn words(self) -> usize {
@@ -172,6 +195,8 @@ impl Message {
             precedes_from: self.has_successor.then_some(zero),
             packed: self.packing.map(|packing| Packed { packing, member: zero }),
             split: self.split(zero),
+            interleaving: self.interleaving,
+            number: self.interleaving.map(|_| zero),
             ..end
         }
     }
@@ -181,17 +206,16 @@ impl Message {
     }
 
     pub fn send(self, mut work: Work, slot: EmptySlot<Buffers<i32>>) {
-        let mut numbered = Vec::from_iter(work.words().into_iter().map(|word| *word).enumerate());
-        assert_eq!(
-            numbered.len(),
-            self.words(),
-            "a tile has the fields that its pipeline declares"
-        );
-        // Placing the sequence first costs nothing where it is 0.
-        numbered.rotate_right(1 + usize::from(self.has_successor));
-        let room = slot.shape()[0];
-        let place = |all, (at, word): (usize, I32)| select(arange(room).eq(at), word, all);
-        slot.write(numbered.into_iter().fold(zeros([room]), place));
+        let words = Vec::from_iter(work.words().into_iter().map(|word| *word));
+        assert_eq!(words.len(), self.words(), "a tile has the fields that its pipeline declares");
+        for (piece, words) in words.chunks(PIECE).enumerate() {
+            let room = words.len().next_power_of_two();
+            let place = |all, (at, &word): (usize, &I32)| select(arange(room).eq(at), word, all);
+            // Placing the sequence first costs nothing where it is 0.
+            let placed = words.iter().enumerate().rev().fold(zeros([room]), place);
+            local_store(slot.slice([piece * PIECE], [room]), placed);
+        }
+        slot.publish();
     }
 
     /// Fields that the task never uses are not read.

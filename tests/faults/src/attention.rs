@@ -24,6 +24,8 @@ pub struct Case {
     pub scheduler: Option<Scheduler>,
     /// Whether the backward pass takes turns.
     pub deterministic: bool,
+    /// The CTAs that share each tile of the backward pass.
+    pub backward_splits: u32,
 }
 
 /// The output and the LSE.
@@ -35,7 +37,7 @@ impl Case {
         let [q, k, v] = [&mut problem.q, &mut problem.k, &mut problem.v].map(std::mem::take);
         let tensors = [q, k, v, problem.dout.take().unwrap_or_default()];
         let tensors = tensors.map(|tensor| tensor.into_iter().map(bf16::from_f64).collect());
-        Self { problem, tensors, scheduler: None, deterministic: false }
+        Self { problem, tensors, scheduler: None, deterministic: false, backward_splits: 1 }
     }
 
     /// One unmasked sequence of random numbers.
@@ -76,6 +78,7 @@ impl Case {
         self.with_attention(device, |attention| {
             // SAFETY: the simulator checks every access.
             let attention = unsafe { attention.with_backward_kernel(kernel) };
+            let attention = attention.splits(self.backward_splits);
             attention.backward(device, out, lse.view(&problem.lse_shape())?, gradients)
         })?;
         Ok([dq.to_vec()?, dk.to_vec()?, dv.to_vec()?])

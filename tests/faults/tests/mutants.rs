@@ -89,6 +89,7 @@ fn trial(sound: &Bundle, is_forward: bool, recipe: &'static Recipe, seed: u64) -
     let mut case = Case::new(problem.clone());
     case.scheduler = Some(recipe.scheduler(arch, ctas));
     case.deterministic = recipe.clusters > 1 && ctas == 1;
+    case.backward_splits = recipe.heads as u32;
 
     let expected = Expected::new(Box::leak(Box::new(problem)));
     let wide = |tensor: &Vec<bf16>| Vec::from_iter(tensor.iter().map(|&it| f64::from(it)));

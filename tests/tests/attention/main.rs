@@ -3,6 +3,7 @@
 mod blackwell_switches;
 mod division;
 mod hopper_switches;
+mod interleaving;
 mod known_faults;
 mod problems;
 mod run;

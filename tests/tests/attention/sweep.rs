@@ -90,7 +90,7 @@ fn draw_problem(random: &mut StdRng, size: usize) -> Problem {
 
     let (kv_heads, group) =
         *[(1, 1), (2, 1), (1, 2), (1, 3), (2, 2), (1, 7)].choose(random).unwrap();
-    let head_dim = *[64, 128, 128, 256, 8 * random.random_range(1..=32)].choose(random).unwrap();
+    let head_dim = *[64, 128, 128, 256, 8 * random.random_range(1..=40)].choose(random).unwrap();
     let precision = if random.random() { Precision::Bf16 } else { Precision::F16 };
     let heads = [kv_heads * group, kv_heads, head_dim];
     let problem = laid_out(layout, precision, heads, [batch, q_len, k_len]);

@@ -9,7 +9,12 @@ use tlx_tests::{Target, on_each_target};
 
 use crate::{models, problem, variant};
 
-on_each_target!(mixtures, a_soft_cap_on_blocks, an_empty_batch_has_no_slopes_to_read);
+on_each_target!(
+    mixtures,
+    options_alone,
+    a_soft_cap_on_blocks,
+    an_empty_batch_has_no_slopes_to_read
+);
 on_each_target!(sm_90a: fast_kernels);
 
 fn check(target: Target, name: &str, (precision, head_dim): (Precision, usize), model: Model) {
@@ -25,11 +30,23 @@ fn mixtures(target: Target) {
     check(target, "mixture", (Bf16, 128), models::mixture(2.0, true, 0.25));
     check(target, "mixture", (F16, 256), models::mixture(2.0, true, 0.25));
     check(target, "mixture", (F16, 64), models::mixture(0.0, true, 0.0));
+    check(target, "mixture", (Bf16, 512), models::mixture(2.0, false, 0.25));
+}
+
+fn options_alone(target: Target) {
+    for inputs in [(F16, 64), (Bf16, 128), (F16, 256)] {
+        check(target, "softcap", inputs, models::soft_cap());
+        check(
+            target,
+            "dropout",
+            inputs,
+            models::with_dropout(Model::softmax(|score, _| score), 0.25),
+        );
+    }
 }
 
 fn fast_kernels(target: Target) {
     check(target, "alibi", (Bf16, 128), models::alibi());
-    check(target, "softcap", (Bf16, 128), models::soft_cap());
 }
 
 fn a_soft_cap_on_blocks(target: Target) {
@@ -39,10 +56,10 @@ fn a_soft_cap_on_blocks(target: Target) {
     let (device, variant) = (target.device(), unsafe { Variant::new("softcap", KERNELS) }.unwrap());
     let bytes = Buffer::from_slice(&device, &CHOSEN).unwrap();
     let blocks = Some(Blocks::mask(bytes.view(&[1, 1, 2, 2]).unwrap()));
-    for (precision, head_dim) in [(Bf16, 128), (F16, 64)] {
+    for (precision, head_dim, splits) in [(Bf16, 128, Some(3)), (F16, 64, None)] {
         let model = models::soft_cap_on(is_chosen);
         let problem = problem(Layout::default(), precision, [150, 150, head_dim], model);
-        Run { variant: Some(&variant), blocks, ..Run::default() }.check(&device, &problem);
+        Run { variant: Some(&variant), blocks, splits, ..Run::default() }.check(&device, &problem);
     }
 }
 

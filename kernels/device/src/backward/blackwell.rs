@@ -2,7 +2,7 @@
 //!
 //! | Role         | Warps | Work                                                |
 //! |--------------|-------|-----------------------------------------------------|
-//! | `schedule`   | 1     | claims tiles                                        |
+//! | `schedule`   | 1     | claims tiles, and passes turns on                   |
 //! | `load`       | 1     | TMA loads of K and V, and of each step's Q and dO   |
 //! | `statistics` | 1     | loads each step's LSE and delta                     |
 //! | `mma`        | 1     | issues the five products                            |
@@ -13,13 +13,17 @@
 //! products, dSᵀ is computed under two, and dQ is read under dK. dSᵀ goes through shared memory,
 //! where dQ can read it transposed.
 //!
-//! Above a head dim of 128, dK and dV would fill tensor memory. Each tile then takes two passes,
-//! which compute half the columns of each gradient, in blocks of 64 queries.
+//! Above a head dim of 128, dK and dV would fill tensor memory. Each tile then takes a pass for
+//! each 128 columns of the gradients, in blocks of 64 queries. At 512, every step loads all four
+//! operands anew: first the chunk that only starts Sᵀ and dPᵀ, and then the one with those columns.
 
 use tlx::*;
 
-use super::blackwell_roles::{BlackwellConfig, KEYS, Roles, WARPGROUP_QUERIES};
+use super::blackwell_roles::{BlackwellConfig, KEYS, Roles, WARPGROUP_QUERIES, WIDEST};
+use super::dims::{CHUNK, padded};
 use super::{QuerySums, Steps, Tensors};
+use crate::interleaving::Interleaving;
+use crate::problem::Span;
 use crate::work::Work;
 use crate::{Problem, Schedule, Variant};
 
@@ -29,22 +33,25 @@ pub fn blackwell<T: Half, V: Variant>(
     config: &BlackwellConfig,
     tensors: Tensors<T>,
     sums: QuerySums,
+    interleaving: Interleaving,
     problem: Problem,
     variant: V,
     schedule: Schedule,
 ) {
-    let (BlackwellConfig { head_dim, stages, .. }, block) = (*config, config.queries());
+    let (stages, block) = (config.stages, config.queries());
+    let [k_width, v_width] = config.dims().map(|dim| padded(dim / config.chunks()));
     let gradients = local_alloc([KEYS, block], 1);
     let pipeline = Pipeline {
-        roles: Roles::new(*config, (tensors, sums), (problem, variant, schedule)),
-        keys: Ring::new(local_alloc([KEYS, head_dim], stages[0]), 1),
-        values: Ring::new(local_alloc([KEYS, head_dim], stages[1]), 1),
-        queries: Ring::new(local_alloc([block, head_dim], stages[2]), 1),
-        douts: Ring::new(local_alloc([block, head_dim], stages[3]), 1),
+        roles: Roles::new(*config, (tensors, sums, interleaving), (problem, variant, schedule)),
+        keys: Ring::new(local_alloc([KEYS, k_width], stages[0]), 1),
+        values: Ring::new(local_alloc([KEYS, v_width], stages[1]), 1),
+        queries: Ring::new(local_alloc([block, k_width], stages[2]), 1),
+        douts: Ring::new(local_alloc([block, v_width], stages[3]), 1),
         gradients: Ring::with_producers(gradients, config.warpgroups(), 1),
         gradient_parts: gradients.reuse([KEYS, WARPGROUP_QUERIES], config.warpgroups()),
     };
-    pipeline.roles.start(|| pipeline.load(), || pipeline.mma(), |id| pipeline.compute(id));
+    let load = || if config.chunks() > 1 { pipeline.load_chunks() } else { pipeline.load() };
+    pipeline.roles.start(load, || pipeline.mma(), |id| pipeline.compute(id));
 }
 
 #[derive(Clone, Copy)]
@@ -58,6 +65,8 @@ struct Pipeline<T: Half, V> {
     gradients: Ring<Buffers<T>>,
     gradient_parts: Buffers<T>,
 }
+
+type Slot<T> = FullSlot<Buffers<T>>;
 
 #[tlx::device]
 impl<T: Half, V: Variant> Pipeline<T, V> {
@@ -81,64 +90,91 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         }
     }
 
+    fn load_chunks(self) {
+        let Roles { tensors: Tensors { q, k, v, dout, .. }, tiles, .. } = self.roles;
+        let [mut keys, mut values, mut queries, mut douts] =
+            [self.keys, self.values, self.queries, self.douts].map(Ring::producer);
+        for work in tiles.each() {
+            let own = work.pass / (CHUNK / WIDEST) * CHUNK;
+            for step in Steps::new(tiles.rules, work).each() {
+                let at = |span: Span, column: I32| span.at(step.row(), column);
+                for column in [CHUNK - own, own] {
+                    keys.load(k, work.k.at(work.first, column));
+                    queries.load(q, at(step.q(), column));
+                }
+                for column in [CHUNK - own, own] {
+                    values.load(v, work.k.at(work.first, column));
+                    douts.load(dout, at(step.dout(), column));
+                }
+            }
+        }
+    }
+
     fn mma(self) {
         let Roles { config, tiles, scores, dprobs, dq, dv, dk, .. } = self.roles;
         let [mut keys, mut values, mut queries, mut douts, mut gradients] =
             [self.keys, self.values, self.queries, self.douts, self.gradients].map(Ring::consumer);
         let [mut dq, mut dv, mut dk] = [dq, dv, dk].map(Ring::producer);
         let (mut probs, looks_ahead) = (self.roles.probs.consumer(), config.stages[2] > 1);
+        let ([head_dim, value_dim], is_chunked) = (config.dims(), config.chunks() > 1);
         for work in tiles.each() {
-            let k = keys.wait();
-            let score = |queries: &mut Consumer<Buffers<T>>| {
-                let q = queries.wait();
-                product(*k, *q, scores);
-                q
+            let kept_k = (!is_chunked).then(|| keys.wait());
+            let score = |keys: &mut Consumer<_>, queries: &mut Consumer<_>| {
+                multiply((keys, kept_k), queries, head_dim, scores)
             };
-            let (mut next_q, v) = (score(&mut queries), values.wait());
-            let dv = dv.claim();
+            let mut next = score(&mut keys, &mut queries);
+            let (kept_v, dv) = ((!is_chunked).then(|| values.wait()), dv.claim());
             for step in Steps::new(tiles.rules, work).each() {
-                let (q, dout, dq) = (next_q, douts.wait(), dq.acquire());
-                product(*v, *dout, dprobs);
-                if step.is_last() {
+                let ((k, q), dq) = (next, dq.acquire());
+                let (v, dout) = multiply((&mut values, kept_v), &mut douts, value_dim, dprobs);
+                if step.is_last() | is_chunked {
                     v.commit();
                 }
                 for warpgroup in 0..config.warpgroups() {
                     let rows = dout.slice(
                         [warpgroup * WARPGROUP_QUERIES, 0],
-                        [WARPGROUP_QUERIES, config.head_dim],
+                        [WARPGROUP_QUERIES, dout.shape()[1]],
                     );
                     let adds = !step.is_first() | (warpgroup > 0);
-                    self.dot(work, *probs.wait(), rows, dv.use_acc(adds));
+                    self.dot(work, *probs.wait(), (rows, value_dim), (*dv, adds));
                 }
                 dout.commit();
                 if step.is_last() {
                     dv.commit();
                 } else if looks_ahead {
-                    next_q = score(&mut queries);
+                    next = score(&mut keys, &mut queries);
                 }
                 let dscores = *gradients.wait();
-                self.dot(work, local_trans(dscores), *k, dq.use_acc(false));
+                self.dot(work, local_trans(dscores), (*k, head_dim), (*dq, val(false)));
                 dq.commit();
-                if step.is_last() {
+                if step.is_last() | is_chunked {
                     k.commit();
                 }
                 // Until the tile ends, this waits for the same phase.
-                self.dot(work, dscores, *q, dk.clone().acquire().use_acc(!step.is_first()));
+                self.dot(work, dscores, (*q, head_dim), (*dk.clone().acquire(), !step.is_first()));
                 q.commit();
                 if !looks_ahead && !step.is_last() {
-                    next_q = score(&mut queries);
+                    next = score(&mut keys, &mut queries);
                 }
             }
             dk.claim().commit();
         }
     }
 
-    /// `a` times the columns of `b` that belong to the tile's pass.
-    fn dot(self, work: Work, a: impl LeftOperand<T, ()> + Copy, b: Smem<T>, to: UseAcc<Tmem<f32>>) {
-        let (passes, width) = (self.roles.config.passes(), self.roles.config.width());
-        for pass in 0..passes {
-            if passes == 1 || work.pass == pass {
-                async_dot(a, subslice(b, pass * width, width), to);
+    /// `a` times those of the `dim` columns of `b` that belong to the tile's pass. TMA clips whatever
+    /// lies beyond them in `to`.
+    fn dot(
+        self,
+        work: Work,
+        a: impl LeftOperand<T, ()> + Copy,
+        (b, dim): (Smem<T>, usize),
+        (to, adds): (Tmem<f32>, Bool),
+    ) {
+        for pass in 0..dim.div_ceil(WIDEST) {
+            if self.roles.config.passes() == 1 || work.pass == pass {
+                let columns = WIDEST.min(dim - pass * WIDEST);
+                let b = subslice(b, pass * WIDEST % CHUNK, columns);
+                async_dot(a, b, subslice(to, 0, columns).use_acc(adds));
             }
         }
     }
@@ -156,6 +192,28 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             }
         }
     }
+}
+
+/// Fills the one slot of `to` with the products of a tile's rows and the next block's, over `dim`
+/// columns. Gives the slots of both. Unless the tile's is `kept`, each comes in two chunks.
+fn multiply<T: Half>(
+    (tile, kept): (&mut Consumer<Buffers<T>>, Option<Slot<T>>),
+    blocks: &mut Consumer<Buffers<T>>,
+    dim: usize,
+    to: Ring<Buffers<f32, Tensor>>,
+) -> (Slot<T>, Slot<T>) {
+    if let Some(rows) = kept {
+        let block = blocks.wait();
+        product(subslice(*rows, 0, dim), subslice(*block, 0, dim), to);
+        return (rows, block);
+    }
+    let (sums, other) = (to.producer().claim(), [tile.wait(), blocks.wait()]);
+    async_dot(*other[0], local_trans(*other[1]), sums.use_acc(false));
+    other.into_iter().for_each(FullSlot::commit);
+    let (rows, block) = (tile.wait(), blocks.wait());
+    async_dot(*rows, local_trans(*block), *sums);
+    sums.commit();
+    (rows, block)
 }
 
 /// Fills the one slot of `to` with `a` times the transpose of `b`.

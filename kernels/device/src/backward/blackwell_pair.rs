@@ -23,6 +23,7 @@ use tlx::*;
 use super::blackwell::product;
 use super::blackwell_roles::{BlackwellConfig, KEYS, Roles, WARPGROUP_QUERIES, first_key};
 use super::{QuerySums, Steps, Tensors};
+use crate::interleaving::Interleaving;
 use crate::problem::Span;
 use crate::{Problem, Schedule, Variant};
 
@@ -38,11 +39,12 @@ pub fn blackwell_pair<T: Half, V: Variant>(
     config: &BlackwellConfig,
     tensors: Tensors<T>,
     sums: QuerySums,
+    interleaving: Interleaving,
     problem: Problem,
     variant: V,
     schedule: Schedule,
 ) {
-    assert!(config.head_dim == HEAD_DIM, "a pair takes a head dim of {HEAD_DIM}");
+    assert!(config.dims() == [HEAD_DIM; 2], "a pair takes a head dim of {HEAD_DIM}");
     two_ctas();
     let [k, v, q, dout] = config.stages;
     let by_rows = |rows, stages| Ring::loaded_by_pair(local_alloc([rows, HEAD_DIM], stages), 1);
@@ -50,7 +52,7 @@ pub fn blackwell_pair<T: Half, V: Variant>(
         let halves = (local_alloc([rows, COLUMNS], stages), local_alloc([rows, COLUMNS], stages));
         Ring::loaded_by_pair(halves, 1)
     };
-    let roles = Roles::new(*config, (tensors, sums), (problem, variant, schedule));
+    let roles = Roles::new(*config, (tensors, sums, interleaving), (problem, variant, schedule));
     let gradients = local_alloc([KEYS, WARPGROUP_QUERIES], OUTBOX + 1);
     let pipeline = Pipeline {
         roles,

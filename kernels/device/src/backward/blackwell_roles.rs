@@ -11,9 +11,11 @@
 
 use tlx::*;
 
-use super::semaphores::{await_semaphore, raise_semaphore};
+use super::dims;
 use super::statistics::Statistics;
+use super::turns::Turns;
 use super::{QuerySums, Step, Steps, Tensors};
+use crate::interleaving::Interleaving;
 use crate::problem::Span;
 use crate::rules::Features;
 use crate::tiles::{Tiles, Tiling};
@@ -24,15 +26,17 @@ pub(super) const KEYS: usize = 128;
 /// The queries of one compute warpgroup.
 pub(super) const WARPGROUP_QUERIES: usize = 64;
 /// The most columns of dK and of dV that tensor memory holds.
-const WIDEST: usize = 128;
+pub(super) const WIDEST: usize = 128;
 
 /// The build-time choices of [`blackwell`](super::blackwell()) and
 /// [`blackwell_pair`](super::blackwell_pair()).
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct BlackwellConfig {
-    /// The length of a query, a key and a value: 64, 128 or 256.
+    /// The length of a query and a key, and that of a value. Each is a multiple of 32 up to 128, or
+    /// of 64 up to 256; or both are 512.
     pub head_dim: usize,
+    pub value_dim: usize,
     /// Tiles of K and of V, and blocks of Q and of dO, in shared memory. With two blocks of Q, a
     /// single CTA issues the next scores before the products for dQ and dK.
     pub stages: [usize; 4],
@@ -51,13 +55,18 @@ pub struct BlackwellConfig {
 impl BlackwellConfig {
     /// The default choices for a single CTA.
     pub fn new(head_dim: usize) -> Self {
-        let stages = match head_dim {
+        Self::with_dims([head_dim; 2])
+    }
+
+    /// The same, for values with a dim of their own.
+    pub fn with_dims([head_dim, value_dim]: [usize; 2]) -> Self {
+        let stages = match head_dim.max(value_dim) {
             ..=64 => [2, 2, 3, 2],
-            65..=128 => [1, 1, 2, 1],
+            65..=192 => [1, 1, 2, 1],
             _ => [1; 4],
         };
         let (staging, early_release, launch_control) = ((2, 32), true, true);
-        Self { head_dim, stages, staging, early_release, polynomial: 0, launch_control }
+        Self { head_dim, value_dim, stages, staging, early_release, polynomial: 0, launch_control }
     }
 
     /// The default choices for a pair.
@@ -65,13 +74,22 @@ impl BlackwellConfig {
         Self { stages: [1; 4], staging: (2, 16), ..Self::new(128) }
     }
 
-    /// The columns of the gradients that one pass over a tile computes.
-    pub(super) fn width(self) -> usize {
-        self.head_dim.min(WIDEST)
+    pub(super) fn dims(self) -> [usize; 2] {
+        [self.head_dim, self.value_dim]
+    }
+
+    /// The most columns of dQ and dK, and of dV, that one pass over a tile computes.
+    pub(super) fn columns(self) -> [usize; 2] {
+        self.dims().map(|dim| dim.min(WIDEST))
+    }
+
+    /// The chunks in which a row passes through shared memory.
+    pub(super) fn chunks(self) -> usize {
+        dims::chunks(self.dims())
     }
 
     pub(super) fn passes(self) -> usize {
-        self.head_dim / self.width()
+        self.head_dim.max(self.value_dim).div_ceil(WIDEST)
     }
 
     /// Compute warpgroups. Long rows leave shared memory for only one warpgroup's queries.
@@ -134,14 +152,17 @@ pub(super) struct Warpgroup<T: Half> {
 impl<T: Half, V: Variant, I: Element> Roles<T, V, I> {
     pub fn new(
         config: BlackwellConfig,
-        (tensors, sums): (Tensors<T, I>, QuerySums),
-        (problem, variant, schedule): (Problem, V, Schedule),
+        (tensors, sums, interleaving): (Tensors<T, I>, QuerySums, Interleaving),
+        arguments: (Problem, V, Schedule),
     ) -> Self {
         let BlackwellConfig { head_dim, launch_control, .. } = config;
-        let (warpgroups, block, width) = (config.warpgroups(), config.queries(), config.width());
+        let (warpgroups, block) = (config.warpgroups(), config.queries());
+        let [width, v_width] = config.columns();
+        export_constant("value_dim", config.value_dim);
         let (pass, rows, readers) = (Pass::Backward, KEYS * cluster_size_1d(), warpgroups + 4);
         let tiling = Tiling { pass, rows, block, head_dim, readers, launch_control };
-        let tiles = Tiles::new(problem, variant, schedule, tiling).in_passes(config.passes());
+        let tiles = Tiles::interleaved(arguments, tiling, (interleaving, sums.turns))
+            .in_passes(config.passes());
 
         let storage = storage_alias_spec::<Tensor>();
         let (p, dp) = (
@@ -172,7 +193,7 @@ impl<T: Half, V: Variant, I: Element> Roles<T, V, I> {
             probs: if is_pair() { Ring::published_by_pair(p, 1) } else { Ring::new(p, 1) },
             dprobs: results(dp, warpgroups),
             dq: results(dq, 1),
-            dv: results(tmem_alloc([KEYS, width], 1), 1),
+            dv: results(tmem_alloc([KEYS, v_width], 1), 1),
             dk: results(tmem_alloc([KEYS, width], 1), 1),
             statistics: Statistics::over((shifts, deltas), warpgroups),
             parts: (
@@ -245,28 +266,21 @@ impl<T: Half, V: Variant, I: Element> Roles<T, V, I> {
     fn drain(self) {
         let Self { config, tensors, sums, .. } = self;
         let [mut dq, mut dv, mut dk] = [self.dq, self.dv, self.dk].map(Ring::consumer);
-        let mut staging = Staging::new(config);
+        let (mut staging, mut turns) = (
+            Staging::new(config),
+            Turns::new(self.tiles.reporter().expect("they are interleaved"), config.passes()),
+        );
         for work in self.tiles.each() {
-            let pass = if config.passes() > 1 { work.pass } else { val(0) };
-            let column = pass * config.width();
+            let column = if config.passes() > 1 { work.pass * WIDEST } else { val(0) };
             let keys = (tensors.dk_span(work), work.first + first_key(), column);
             for step in Steps::new(self.tiles.rules, work).each() {
                 if step.is_last() {
                     staging.store(tensors.dv, keys, local_load(*dv.wait()));
                 }
-                // Each pass has a semaphore of its own, if the block has a row for it.
-                let skips = step.features.skips();
-                let shares_semaphore = (work.out.len - step.row() == 1) & !skips;
-                let is_first_word = sums.turns.is_null() | shares_semaphore | skips;
-                let turns = sums.turns + select(is_first_word, 0, pass);
-                if !is_pair() {
-                    await_semaphore(turns, step, KEYS);
-                }
+                turns.wait(step);
                 let queries = (sums.span(step), step.row(), column);
                 staging.add(sums.dq_sums, queries, dq.wait());
-                if !is_pair() && !shares_semaphore | (pass == config.passes() - 1) {
-                    raise_semaphore(turns, step, KEYS);
-                }
+                turns.pass_on(step);
             }
             staging.store(tensors.dk, keys, dk.wait().read() * self.tiles.problem.scale);
         }
@@ -304,9 +318,11 @@ impl<T: Half> Staging<T> {
     fn new(config: BlackwellConfig) -> Self {
         let ((slots, columns), rows) = (config.staging, config.queries());
         let sums = local_alloc::<f32>([rows, columns], slots);
-        let rounded = sums.overlay([KEYS, (2 * rows * columns / KEYS).min(config.width())], 0);
+        let divisors = config.columns().map(|all| 1 << all.trailing_zeros());
+        let width = divisors.into_iter().fold(2 * rows * columns / KEYS, usize::min);
+        let rounded = sums.overlay([KEYS, width], 0);
         let holds_all = config.early_release && rows == KEYS;
-        let held = if holds_all { config.width() / cluster_size_1d() } else { columns };
+        let held = if holds_all { config.columns()[0] / cluster_size_1d() } else { columns };
         Self { sums, rounded, slot: val(0), held }
     }
 

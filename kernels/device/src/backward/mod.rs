@@ -1,26 +1,30 @@
 //! The backward pass, in three kernels.
 //!
-//! 1. [`prepare`] finds `delta`, each row's sum of `out * dout`.
+//! 1. [`prepare`] finds `delta`, each row's sum of `out * dout`, and zeroes the sums.
 //! 2. A target's pipeline takes one tile of keys at a time and visits the blocks of queries that see
 //!    it, for each query head of its group. It keeps dK and dV on chip, and adds dQ to zeroed `f32`
 //!    sums in global memory. Its scores are transposed, with keys as rows.
 //! 3. [`finish`] scales and rounds those sums.
 //!
+//! Several CTAs may [share a tile's steps](crate::interleaving). Each then writes a part of dK and dV,
+//! and [`finish_split`] adds those up too.
+//!
 //! The pipelines take the same launch arguments, and are persistent. For short sequences,
-//! [`hopper_short`] finishes dQ itself, and [`blank`] takes the place of the zeroing and of step 3.
+//! [`hopper_short`] finishes dQ itself, and [`blank`] takes the place of step 3.
 
 mod blackwell;
 mod blackwell_pair;
 mod blackwell_roles;
 mod blank;
+mod dims;
 mod hopper;
 mod mxfp8;
 mod probs;
 mod rows;
-mod semaphores;
 mod sinks;
 mod statistics;
 mod step;
+mod turns;
 
 use tlx::*;
 
@@ -30,7 +34,7 @@ pub use blackwell_roles::BlackwellConfig;
 pub use blank::blank;
 pub use hopper::{HopperConfig, hopper, hopper_short};
 pub use mxfp8::mxfp8;
-pub use rows::{RowsConfig, finish, prepare};
+pub use rows::{RowsConfig, finish, finish_split, prepare};
 pub(crate) use sinks::sinks;
 
 use self::step::{Step, Steps};
@@ -54,13 +58,13 @@ struct Tensors<T: Half, I: Element = T> {
 /// The sums that a pipeline adds dQ to.
 #[derive(Clone, Copy, Parameter)]
 struct QuerySums {
-    /// As wide as the kernel's head dim.
+    /// As wide as the head, rounded up to 32 columns.
     dq_sums: Desc<f32>,
     /// The batches of the sums, over which CTAs spread their additions to a shared query: a power of
     /// two. With `turns` it has one for each sequence instead.
     dq_copies: I32,
-    /// Zeroed semaphores, which make the result deterministic; or null. They need a schedule with a
-    /// counter.
+    /// A zeroed word for each index of the schedule, which makes the result deterministic; or null. It needs a
+    /// schedule with a counter.
     turns: Ptr<i32>,
 }
 
@@ -76,8 +80,8 @@ impl QuerySums {
 }
 
 impl<T: Half, I: Element> Tensors<T, I> {
-    /// Where a tile's dK and dV go. Unused keys get zeros.
+    /// Where a tile's dK and dV go, or a split's part of them. Unused keys get zeros.
     fn dk_span(self, work: Work) -> Span {
-        work.k.with_len(work.allotted_keys)
+        work.partial(work.k.with_len(work.allotted_keys))
     }
 }

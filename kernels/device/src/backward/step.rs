@@ -17,7 +17,7 @@ pub(super) struct Step {
     rows: usize,
     entry: I32,
     pub block: I32,
-    /// The head, counted within its group.
+    /// The head, counted from the tile's first.
     pub member: I32,
 }
 
@@ -38,12 +38,11 @@ impl<V: Variant> Steps<V> {
     }
 
     pub fn count(self) -> I32 {
-        let entries = self.work.last - self.work.lowest + 1;
-        if self.rules.features.lists {
-            entries
-        } else {
-            entries * self.rules.problem.queries_per_kv_head()
-        }
+        self.work.steps(self.rules.features.lists)
+    }
+
+    fn stride(self) -> I32 {
+        self.work.interleaving.map_or(val(1), |it| it.split_stride)
     }
 }
 
@@ -64,10 +63,10 @@ impl<V: Variant> DeviceIterator for Steps<V> {
 
     fn advance(&mut self) {
         if self.rules.features.lists {
-            self.entry -= 1;
+            self.entry -= self.stride();
         } else {
             let wraps = self.item().ends_entry();
-            self.entry -= wraps.to::<i32>();
+            self.entry -= select(wraps, self.stride(), 0);
             self.member = select(wraps, 0, self.member + 1);
         }
     }
@@ -84,12 +83,19 @@ impl Step {
     }
 
     fn ends_entry(self) -> Bool {
-        (self.member + 1 == self.problem.queries_per_kv_head()) | self.features.lists
+        (self.member + 1 == self.members()) | self.features.lists
+    }
+
+    /// The heads that its tile takes.
+    fn members(self) -> I32 {
+        self.work
+            .interleaving
+            .map_or_else(|| self.problem.queries_per_kv_head(), |it| it.split_heads)
     }
 
     /// Its place in the order that all tiles of a sequence keep: from 1 to below 2^27.
     pub fn rank(self) -> I32 {
-        let group = self.problem.queries_per_kv_head();
+        let group = self.members();
         let member = if self.features.lists { self.member } else { group - 1 - self.member };
         -(self.block * group + member) + ((1 << 27) - 1)
     }
@@ -99,7 +105,7 @@ impl Step {
         self.block * self.rows
     }
 
-    /// Where the first query's LSE, delta and turn lie.
+    /// Where the first query's LSE and delta lie.
     pub fn statistics(self) -> I32 {
         self.work.statistics + self.member * self.problem.q.rows + self.row()
     }

@@ -24,6 +24,15 @@ pub struct Dropout {
 #[tlx::device]
 impl Variant for Dropout {
     fn dropout(self, weights: Tile<f32>, at: At) -> Tile<f32> {
+        // Without a branch, ptxas mixes the generator into the forward pass's softmax, and spills.
+        let keys_are_rows = at.key.shape()[1] == 1;
+        if keys_are_rows || self.dropout > 0.0 { self.apply(weights, at) } else { weights }
+    }
+}
+
+#[tlx::device]
+impl Dropout {
+    pub(super) fn apply(self, weights: Tile<f32>, at: At) -> Tile<f32> {
         let [rows, columns] = [at.query, at.key].map(Tile::shape);
         let (row, column) = (at.first_query + leaders(rows), at.first_key + leaders(columns));
         let counter = [column, row, full([1, 1], at.head), full([1, 1], at.batch)];

@@ -2,7 +2,7 @@
 //!
 //! | Role           | Warps | Work                                              |
 //! |----------------|-------|---------------------------------------------------|
-//! | `schedule`     | 1     | claims tiles                                      |
+//! | `schedule`     | 1     | claims tiles, and passes turns on                 |
 //! | `load`         | 1     | TMA loads of K and V, and of each step's Q and dO |
 //! | `statistics`   | 1     | loads each step's LSE and delta                   |
 //! | two warpgroups | 2 x 4 | the five products, and the arithmetic between     |
@@ -11,6 +11,7 @@
 //! How the warpgroups share the work depends on the head dim: see `narrow` and `wide`. A warpgroup's
 //! products, loads and waits pass through one queue in order, so the length of its step is the bound.
 
+mod config;
 mod narrow;
 mod registers;
 mod short;
@@ -18,14 +19,17 @@ mod wide;
 
 use tlx::*;
 
+pub use self::config::HopperConfig;
 use self::registers::Registers;
 use self::short::Finisher;
 pub use self::short::hopper_short;
+use super::dims::{CHUNK, PANEL, padded};
 use super::rows::shuffle_columns;
-use super::semaphores::{await_semaphore, raise_semaphore};
 use super::statistics::{Rows, Statistics};
+use super::turns::Turns;
 use super::{QuerySums, Step, Steps, Tensors};
-use crate::rules::Features;
+use crate::interleaving::Interleaving;
+use crate::resident::Resident;
 use crate::tiles::{Tiles, Tiling};
 use crate::work::Work;
 use crate::{Pass, Problem, Schedule, Variant};
@@ -34,63 +38,24 @@ const WARPGROUPS: usize = 2;
 /// The rows of a product.
 const ROWS: usize = 64;
 
-/// The build-time choices of [`hopper`].
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct HopperConfig {
-    /// The length of a query, a key and a value: 64, 128 or 256.
-    pub head_dim: usize,
-    /// Tiles of K and of V, and blocks of Q and of dO, in shared memory.
-    pub stages: [usize; 4],
-    /// Keeps K and V in registers for their scores. Only a head dim of 64 leaves room for that.
-    pub keys_in_registers: bool,
-}
-
-impl HopperConfig {
-    /// The fastest known choices.
-    pub fn new(head_dim: usize) -> Self {
-        let stages = if head_dim > 128 { [1, 1, 2, 1] } else { [2, 1, 2, 2] };
-        Self { head_dim, stages, keys_in_registers: head_dim <= 64 }
-    }
-
-    /// Whether [`hopper_short`] takes a variant. A head's tiles pass dQ on by the window's blocks, so
-    /// it may skip none.
-    pub(crate) fn has_short_kernel(self, features: Features) -> bool {
-        !features.skips() && Registers::new(&self, features).finishes_dq
-    }
-
-    fn is_wide(self) -> bool {
-        self.head_dim > 128
-    }
-
-    /// Keys in a tile.
-    fn keys(self) -> usize {
-        if self.is_wide() { ROWS } else { WARPGROUPS * ROWS }
-    }
-
-    /// Queries in a block, which leaves each warpgroup at least 64 x 64 of its dQ.
-    fn queries(self) -> usize {
-        ROWS.max(WARPGROUPS * ROWS * ROWS / self.head_dim)
-    }
-}
-
 /// Attention backward for Hopper.
 #[tlx::kernel]
 pub fn hopper<T: Half, V: Variant>(
     config: &HopperConfig,
     tensors: Tensors<T>,
     sums: QuerySums,
+    interleaving: Interleaving,
     problem: Problem,
     variant: V,
     schedule: Schedule,
 ) {
-    run(config, (tensors, Destination::Sums(sums)), (problem, variant, schedule));
+    run(config, (tensors, Destination::Sums(sums, interleaving)), (problem, variant, schedule));
 }
 
 /// Where dQ goes.
 #[derive(Clone, Copy)]
 enum Destination<T: Half> {
-    Sums(QuerySums),
+    Sums(QuerySums, Interleaving),
     Finished(Finisher<T>),
 }
 
@@ -100,8 +65,9 @@ fn run<T: Half, V: Variant>(
     (tensors, dq): (Tensors<T>, Destination<T>),
     arguments: (Problem, V, Schedule),
 ) {
-    let HopperConfig { head_dim, stages, .. } = *config;
-    assert!([64, 128, 256].contains(&head_dim), "the head dim is 64, 128 or 256, not {head_dim}");
+    let HopperConfig { head_dim, value_dim, stages, .. } = *config;
+    let [k_width, v_width] = config.widths();
+    export_constant("value_dim", value_dim);
     assert!(config.is_wide() || stages[0] >= 2, "a tile's first step needs the last tile's K too");
     assert!(config.is_wide() || stages[2] == stages[3], "a slot of Q also frees one of dO");
     assert!(config.is_wide() || stages[2] >= 2, "a step waits for the next one's Q");
@@ -109,20 +75,29 @@ fn run<T: Half, V: Variant>(
     let readers = if config.is_wide() { WARPGROUPS + 3 } else { 3 };
     let tiling =
         Tiling { pass: Pass::Backward, rows, block, head_dim, readers, launch_control: false };
-    let tiles = Tiles::taking_heads(matches!(dq, Destination::Finished(_)), arguments, tiling);
-    let sums = local_alloc::<f32>([ROWS, ROWS], WARPGROUPS);
+    let tiles = match dq {
+        Destination::Sums(sums, it) => Tiles::interleaved(arguments, tiling, (it, sums.turns)),
+        Destination::Finished(_) => Tiles::taking_heads(arguments, tiling),
+    };
+    let tiles = tiles.in_passes(config.passes());
+    let sums = local_alloc::<f32>([ROWS, k_width.min(PANEL)], WARPGROUPS);
+    let rounded = sums.overlay([ROWS, k_width.max(v_width).min(2 * PANEL)], 0);
     let roles = Roles {
         config: *config,
-        registers: Registers::new(config, tiles.rules.features),
+        registers: Registers::new(
+            config,
+            tiles.rules.features,
+            matches!(dq, Destination::Sums(..)),
+        ),
         tensors,
         dq,
         tiles,
-        keys: Ring::new(local_alloc([rows, head_dim], stages[0]), WARPGROUPS),
-        values: Ring::new(local_alloc([ROWS, head_dim], stages[1] * rows / ROWS), 1),
-        queries: Ring::new(local_alloc([block, head_dim], stages[2]), WARPGROUPS),
-        douts: Ring::new(local_alloc([block, head_dim], stages[3]), WARPGROUPS),
+        keys: Ring::new(local_alloc([rows, k_width], stages[0]), WARPGROUPS),
+        values: Ring::new(local_alloc([ROWS, v_width], stages[1] * rows / ROWS), 1),
+        queries: Ring::new(local_alloc([block, k_width], stages[2]), WARPGROUPS),
+        douts: Ring::new(local_alloc([block, v_width], stages[3]), WARPGROUPS),
         statistics: Statistics::new(block, WARPGROUPS),
-        results: Ring::new((sums, sums.overlay([ROWS, head_dim.min(2 * ROWS)], 0)), 1),
+        results: Ring::new((sums, rounded), 1),
     };
     assert!(
         roles.finisher().is_none() || config.has_short_kernel(tiles.rules.features),
@@ -131,7 +106,7 @@ fn run<T: Half, V: Variant>(
     if config.is_wide() { wide::run(roles) } else { narrow::run(roles) }
 }
 
-/// A slot for results holds 64 columns of dQ, or up to 128 of dK or dV.
+/// A slot for results holds up to 64 columns of dQ, or up to 128 of dK or dV.
 type Results<T> = (Buffers<f32>, Buffers<T>);
 
 /// What the warpgroups share with the other roles.
@@ -165,7 +140,10 @@ struct Cursors<T: Half> {
 
 /// The store role's ends of the warpgroups' slots.
 #[derive(State)]
-struct Outbox<T: Half>([Consumer<Results<T>>; WARPGROUPS]);
+struct Outbox<T: Half> {
+    slots: [Consumer<Results<T>>; WARPGROUPS],
+    turns: Option<Turns>,
+}
 
 /// Which warpgroup fills a slot, and its first row and column within a block or a tile.
 type Corner = (usize, usize, usize);
@@ -190,7 +168,7 @@ impl<T: Half, V: Variant> Roles<T, V> {
 
     fn finisher(self) -> Option<Finisher<T>> {
         match self.dq {
-            Destination::Sums(_) => None,
+            Destination::Sums(..) => None,
             Destination::Finished(finisher) => Some(finisher),
         }
     }
@@ -205,13 +183,22 @@ impl<T: Half, V: Variant> Roles<T, V> {
         let (parts, is_short) = (self.config.keys() / ROWS, self.finisher().is_some());
         let mut values = Vec::from_iter((0..parts).map(|part| self.values_of(part).producer()));
         for work in self.tiles.each() {
-            let part = |part: usize| work.k.at(work.first + part * ROWS, 0);
+            let column = self.first_column(work);
+            let part = |part: usize| work.k.at(work.first + part * ROWS, column);
             if self.config.is_wide() || is_short {
                 async_descriptor_prefetch_tensor(k, part(0));
                 (0..parts).for_each(|at| async_descriptor_prefetch_tensor(v, part(at)));
             }
             for step in self.steps(work) {
-                let [q_at, dout_at] = [step.q(), step.dout()].map(|span| span.at(step.row(), 0));
+                let is_chunked = self.config.passes() > 1;
+                if is_chunked {
+                    let other = CHUNK - column;
+                    queries.load(q, step.q().at(step.row(), other));
+                    douts.load(dout, step.dout().at(step.row(), other));
+                    values[0].load(v, work.k.at(work.first, other));
+                    keys.load(k, work.k.at(work.first, other));
+                }
+                let [q_at, dout_at] = [step.q(), step.dout()].map(|it| it.at(step.row(), column));
                 if is_short {
                     async_descriptor_prefetch_tensor(q, q_at);
                     async_descriptor_prefetch_tensor(dout, dout_at);
@@ -219,12 +206,23 @@ impl<T: Half, V: Variant> Roles<T, V> {
                 queries.load(q, q_at);
                 let slot = if self.config.is_wide() { douts.acquire() } else { douts.claim() };
                 slot.load(dout, dout_at);
-                if step.is_first() {
+                if step.is_first() | is_chunked {
                     keys.load(k, part(0));
                     (0..parts).for_each(|at| values[at].load(v, part(at)));
                 }
             }
         }
+    }
+
+    /// Where the columns of a tile's pass start.
+    fn first_column(self, work: Work) -> I32 {
+        if self.config.passes() > 1 { work.pass * CHUNK } else { val(0) }
+    }
+
+    /// A warpgroup's `rows` of K, which is `tensor` 0, or of V.
+    fn resident(self, tensor: usize, rows: Smem<T>) -> Resident<T> {
+        let used = subslice(rows, 0, self.config.columns()[tensor]);
+        Resident::new(used, self.registers.holds[tensor])
     }
 
     fn values_of(self, warpgroup: impl IntoI32) -> Ring<Buffers<T>> {
@@ -247,20 +245,29 @@ impl<T: Half, V: Variant> Roles<T, V> {
     }
 
     fn outbox(self) -> Outbox<T> {
-        Outbox([0, 1].map(|warpgroup: usize| self.results.lane(warpgroup, WARPGROUPS).consumer()))
+        let slots = [0, 1].map(|id: usize| self.results.lane(id, WARPGROUPS).consumer());
+        Outbox {
+            slots,
+            turns: self.tiles.reporter().map(|it| Turns::new(it, self.config.passes())),
+        }
     }
 
     /// Adds a step's dQ to its sums in its turn, or stores it if it is finished.
     fn send_dq(self, outbox: &mut Outbox<T>, step: Step, corners: &[Corner]) {
         match self.dq {
-            Destination::Sums(sums) => {
-                await_semaphore(sums.turns, step, self.config.keys());
+            Destination::Sums(sums, _) => {
+                outbox.turns().wait(step);
                 let to = sums.dq_sums.store_reduce(StoreReduce::Add);
-                for &(warpgroup, row, column) in corners.iter() {
-                    let at = sums.span(step).at(step.row() + row, column);
-                    outbox.store(warpgroup, to, |slot| slot.0, at);
+                // One at a time, a wide step's slots would take longer than its products.
+                for together in corners.chunks(if self.config.is_wide() { WARPGROUPS } else { 1 }) {
+                    let slots = together.iter().map(|&(warpgroup, row, column)| {
+                        let column = self.first_column(step.work) + column;
+                        let at = sums.span(step).at(step.row() + row, column);
+                        outbox.start_store(warpgroup, to, |slot| slot.0, at)
+                    });
+                    end_stores(&Vec::from_iter(slots));
                 }
-                raise_semaphore(sums.turns, step, self.config.keys());
+                outbox.turns().pass_on(step);
             }
             Destination::Finished(finisher) => {
                 if short::is_final(step) {
@@ -273,20 +280,24 @@ impl<T: Half, V: Variant> Roles<T, V> {
         }
     }
 
-    /// Stores a slot of a tile's dK or dV.
+    /// Stores a slot of a tile's dK or dV, of which there are `columns` from the corner on.
     fn store(
         self,
         outbox: &mut Outbox<T>,
         work: Work,
-        to: Desc<T>,
+        (to, columns): (Desc<T>, usize),
         (warpgroup, row, column): Corner,
     ) {
-        let at = self.tensors.dk_span(work).at(work.first + row, column);
-        outbox.store(warpgroup, to, |slot| slot.1, at);
+        let at = self.tensors.dk_span(work).at(work.first + row, self.first_column(work) + column);
+        outbox.store(warpgroup, to, |slot| subslice(slot.1, 0, padded(columns).min(2 * PANEL)), at);
     }
 }
 
 impl<T: Half> Outbox<T> {
+    fn turns(&mut self) -> &mut Turns {
+        self.turns.as_mut().expect("sums have turns")
+    }
+
     /// Stores a `part` of the warpgroup's next slot.
     fn store<E: Element>(
         &mut self,
@@ -295,9 +306,26 @@ impl<T: Half> Outbox<T> {
         part: impl Fn((Smem<f32>, Smem<T>)) -> Smem<E>,
         at: Ragged,
     ) {
-        let slot = self.0[warpgroup].wait();
+        end_stores(&[self.start_store(warpgroup, to, part, at)]);
+    }
+
+    fn start_store<E: Element>(
+        &mut self,
+        warpgroup: usize,
+        to: Desc<E>,
+        part: impl Fn((Smem<f32>, Smem<T>)) -> Smem<E>,
+        at: Ragged,
+    ) -> FullSlot<Results<T>> {
+        let slot = self.slots[warpgroup].wait();
         async_descriptor_store(to, part(*slot), at);
-        async_descriptor_store_wait(0);
+        slot
+    }
+}
+
+/// Releases the `slots` of the latest stores, each as soon as it has been read.
+fn end_stores<T: Half>(slots: &[FullSlot<Results<T>>]) {
+    for (later, slot) in slots.iter().rev().enumerate().rev() {
+        async_descriptor_store_wait(later);
         slot.release();
     }
 }
@@ -312,7 +340,7 @@ impl<T: Half> Cursors<T> {
     /// Hands up to 128 columns of dK or dV to the store role.
     fn stage(&mut self, rounded: Tile<T>) {
         let slot = self.results.acquire();
-        local_store(slot.1, rounded);
+        local_store(subslice(slot.1, 0, rounded.shape()[1]), rounded);
         slot.publish();
     }
 }

@@ -19,6 +19,7 @@ use tlx::*;
 use super::short::Route;
 use super::{Corner, Cursors, ROWS, Roles, WARPGROUPS, fill_with_dq};
 use crate::Variant;
+use crate::backward::dims::PANEL;
 use crate::backward::statistics::Rows;
 use crate::backward::{Step, Steps};
 use crate::mask::Mask;
@@ -82,14 +83,13 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let (own_dscores, dscores) = (self.dscores.producer(), self.dscores.consumer());
         let mut cursors = roles.cursors(id);
         let (statistics, earlier_k) = (cursors.statistics.wait(), cursors.keys.claim());
-        let [dk, dv] = [(); 2].map(|_| zeros([ROWS, config.head_dim]));
+        let [dk, dv] = config.columns().map(|columns| zeros([ROWS, columns]));
         let mut warpgroup =
             Warpgroup { id, cursors, own_dscores, dscores, statistics, earlier_k, dk, dv };
         warpgroup.own_dscores.claim().publish();
         for work in roles.tiles.follow() {
             let (k, v) = (warpgroup.cursors.keys.wait(), warpgroup.cursors.values.wait());
-            let own = [k.part(0, WARPGROUPS, id), *v]
-                .map(|rows| Resident::new(rows, roles.registers.holds_keys));
+            let own = [roles.resident(0, k.part(0, WARPGROUPS, id)), roles.resident(1, *v)];
             let tile = KeyTile { k, v, own, mask: roles.tiles.mask(work, id * ROWS, ROWS) };
             let mut steps = Steps::new(roles.tiles.rules, work);
             let (mut is_first, mut has_more) = (val(true), val(true));
@@ -109,7 +109,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         }
     }
 
-    /// Takes a block of queries 64 at a time, or 32 for a heavy variant, and computes the
+    /// Takes a block of queries a piece at a time, and computes the
     /// warpgroup's part of the step before's dQ.
     fn step(self, warpgroup: &mut Warpgroup<T>, tile: KeyTile<T, V>, step: Step, is_first: Bool) {
         let (config, cursors) = (self.roles.config, &mut warpgroup.cursors);
@@ -118,8 +118,10 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let (statistics, q, dout) =
             (warpgroup.statistics, cursors.queries.claim(), cursors.douts.claim());
         let (mut dk, mut dv) = (InFlight::from(warpgroup.dk), InFlight::from(warpgroup.dv));
+        let (q_rows, dout_rows) =
+            (subslice(*q, 0, config.head_dim), subslice(*dout, 0, config.value_dim));
         let rows = |block: Smem<T>, piece: usize| {
-            block.slice([piece * width, 0], [width, config.head_dim])
+            block.slice([piece * width, 0], [width, block.shape()[1]])
         };
         let add = |tile: Tile<T>, block: Smem<T>, piece: usize, sums: InFlight| {
             async_dot(tile, rows(block, piece), sums.use_acc(!is_first | (piece > 0)))
@@ -127,14 +129,14 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let mut dscores = Vec::<Tile<T>>::new();
         for piece in 0..pieces {
             if let Some(&before) = dscores.last() {
-                dk = add(before, *q, piece - 1, dk);
+                dk = add(before, q_rows, piece - 1, dk);
             }
             let [shifts, deltas] =
                 [statistics.0, statistics.1].map(|row| subslice(row, piece * width, width));
             let [k, v] = tile.own;
             let (mask, block) = (tile.mask.of_member(step.member), step.block * pieces + piece);
-            if step.features.is_heavy() {
-                let products = (k.dot(rows(*q, piece)), v.dot(rows(*dout, piece)));
+            if self.roles.registers.works_in_slices {
+                let products = (k.dot(rows(q_rows, piece)), v.dot(rows(dout_rows, piece)));
                 let (scores, dprobs) = async_dot_wait(0, products);
                 if piece == 0 && is_first {
                     warpgroup.cursors.stage(warpgroup.dv.to());
@@ -144,15 +146,15 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                     |slice| (slice.of(scores), slice.load(shifts)),
                     |slice, it| [it.rounded, it.dscores(slice.of(dprobs), slice.load(deltas))],
                 );
-                dv = add(probs, *dout, piece, dv);
+                dv = add(probs, dout_rows, piece, dv);
                 dscores.push(sliced);
             } else {
                 // A load that follows products waits until they have all started, so these go first.
                 let (shifts, is_folded) = (local_load(shifts), self.roles.registers.folds_delta);
                 let start = if is_folded { local_load(deltas) } else { zeros([1, width]) };
                 let start = start.broadcast_to([ROWS, width]);
-                let scores = k.dot(rows(*q, piece));
-                let sums = v.add_dot(rows(*dout, piece), start);
+                let scores = k.dot(rows(q_rows, piece));
+                let sums = v.add_dot(rows(dout_rows, piece), start);
                 if piece == 0 && is_first {
                     // Without this empty wait, ptxas would await both products before it reads dV.
                     async_dot_wait(2, ());
@@ -160,9 +162,11 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 }
                 let probs = mask.weigh::<T>(async_dot_wait(1, scores), block, || shifts, 0);
                 let deltas = (!is_folded).then(|| local_load(deltas));
-                dv = add(probs.rounded, *dout, piece, dv);
+                dv = add(probs.rounded, dout_rows, piece, dv);
                 let sums = async_dot_wait(1, sums);
-                dscores.push(probs.dscores_of(deltas.map_or(sums, |deltas| sums + deltas)));
+                dscores.push(
+                    deltas.map_or_else(|| probs.dscores_of(sums), |it| probs.dscores(sums, it)),
+                );
             }
             if piece == 0 && is_first {
                 warpgroup.cursors.stage((warpgroup.dk * step.problem.scale).to());
@@ -171,7 +175,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
 
         let route = self.route(warpgroup);
         let dq = self.query_gradient(warpgroup, route);
-        let dk = add(dscores[pieces - 1], *q, pieces - 1, dk);
+        let dk = add(dscores[pieces - 1], q_rows, pieces - 1, dk);
         if step.is_last() {
             tile.v.release();
         }
@@ -199,26 +203,29 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
 
     /// Starts a warpgroup's part of the step before's dQ = dS K. The warpgroups split the longer side.
     fn query_gradient(self, warpgroup: &mut Warpgroup<T>, route: Option<Route>) -> InFlight {
-        let start = route.map_or_else(|| zeros([ROWS, ROWS]), Route::resume);
-        let [dscores, k] = [*warpgroup.dscores.wait(), *warpgroup.earlier_k]
-            .map(|all| all.part(1, all.shape()[1] / ROWS, warpgroup.id));
+        let columns = self.roles.config.widths()[0].min(PANEL);
+        let start = route.map_or_else(|| zeros([ROWS, columns]), Route::resume);
+        let [dscores, k] = [*warpgroup.dscores.wait(), *warpgroup.earlier_k].map(|all| {
+            if all.shape()[1] > PANEL { all.part(1, WARPGROUPS, warpgroup.id) } else { all }
+        });
         async_dot(local_trans(dscores), k, start)
     }
 
     fn query_corner(self, id: usize) -> Corner {
-        if self.roles.config.queries() > ROWS { (id, id * ROWS, 0) } else { (id, 0, id * ROWS) }
+        if self.roles.config.queries() > ROWS { (id, id * ROWS, 0) } else { (id, 0, id * PANEL) }
     }
 
     fn store(self) {
         let (roles, mut outbox) = (self.roles, self.roles.outbox());
         let dropped = if roles.finisher().is_some() { 2 } else { 3 };
         for _ in val(0)..dropped {
-            outbox.0.iter_mut().for_each(|slots| slots.wait().release());
+            outbox.slots.iter_mut().for_each(|slots| slots.wait().release());
         }
         for work in roles.tiles.each() {
             for step in roles.steps(work) {
                 if step.is_last() {
-                    for to in [roles.tensors.dv, roles.tensors.dk] {
+                    let [k_columns, v_columns] = roles.config.columns();
+                    for to in [(roles.tensors.dv, v_columns), (roles.tensors.dk, k_columns)] {
                         for id in 0..WARPGROUPS {
                             roles.store(&mut outbox, work, to, (id, id * ROWS, 0));
                         }

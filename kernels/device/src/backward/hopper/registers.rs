@@ -5,33 +5,55 @@ use crate::rules::Features;
 
 #[derive(Clone, Copy)]
 pub(super) struct Registers {
-    /// For each role of one warp. Walking a list takes some from the warpgroups.
+    /// For each role of one warp. Some kernels spill unless those take some from the warpgroups.
     pub helpers: usize,
-    /// Up to a head dim of 128: whether a warpgroup holds its rows of K and V.
-    pub holds_keys: bool,
-    /// Up to 128: whether addresses are worked out at each use, which leaves their registers to a
-    /// light variant's own values.
+    /// Whether a warpgroup holds its rows of K, and of V.
+    pub holds: [bool; 2],
+    /// Up to a head dim of 128: whether addresses are worked out at each use, which leaves their
+    /// registers to the scores.
     pub recomputes_indices: bool,
+    /// Up to 128: whether the arithmetic waits for both products, and then takes a few columns at a time.
+    pub works_in_slices: bool,
     /// Up to 128: the queries of a block that are taken at once.
     pub queries: usize,
     /// Up to 128: whether the accumulator of dPᵀ starts at minus delta, which is loaded early for that.
     pub folds_delta: bool,
-    /// At 256: whether the second slot of dQ waits for the next step.
+    /// Above 128: whether the second slot of dQ waits for the next step.
     pub holds_dq: bool,
     /// Whether there are enough for the short kernel's partial dQ.
     pub finishes_dq: bool,
 }
 
 impl Registers {
-    pub fn new(config: &HopperConfig, features: Features) -> Self {
-        let is_heavy = features.is_heavy();
+    /// `has_sums` is false for the short kernel.
+    pub fn new(config: &HopperConfig, features: Features, has_sums: bool) -> Self {
+        let (is_heavy, is_plain) = (features.is_heavy(), features.is_plain());
+        let widest = config.head_dim.max(config.value_dim);
+        let others = Features { drops: false, needs_one_head: false, ..features };
+        // Dropout alone fits where a narrow head's K and V would be.
+        let is_light = !is_heavy || has_sums && widest <= 64 && others.is_plain();
+        let has_room = is_plain || widest <= 64 && !(is_heavy && is_light);
+        // The waits of two pieces would take longer than their products.
+        let takes_block = is_plain && widest <= 32;
+        let [holds_k, holds_v] = config.in_registers.map(|holds| holds && has_room);
+        let is_tight = has_sums && (config.head_dim == 128 || takes_block);
+        let mixes = has_sums && features.drops && features.transforms && config.head_dim == 128;
+        let is_busy = features.lists && !config.is_wide() || config.passes() > 1 || mixes;
         Self {
-            helpers: if features.lists && !config.is_wide() { 40 } else { 24 },
-            holds_keys: config.keys_in_registers,
-            recomputes_indices: !features.is_plain() && !is_heavy,
-            queries: if is_heavy { ROWS / 2 } else { ROWS },
-            folds_delta: !features.lists,
-            holds_dq: !is_heavy && !features.transforms && !features.is_pointwise,
+            helpers: if is_busy { 40 } else { 24 },
+            holds: [holds_k, holds_v && !takes_block],
+            recomputes_indices: if is_plain { is_tight } else { is_light },
+            works_in_slices: !is_light,
+            queries: match (takes_block, is_light) {
+                (true, _) => config.queries(),
+                (_, true) => ROWS,
+                _ => ROWS / 2,
+            },
+            folds_delta: !features.lists && !features.drops && !takes_block,
+            holds_dq: config.passes() == 1
+                && !is_heavy
+                && !features.transforms
+                && !features.is_pointwise,
             finishes_dq: !features.is_pointwise || config.head_dim <= 64,
         }
     }

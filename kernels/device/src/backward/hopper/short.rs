@@ -34,7 +34,8 @@ pub fn hopper_short<T: Half, V: Variant>(
     variant: V,
     schedule: Schedule,
 ) {
-    assert!(!config.is_wide(), "the head dim is 64 or 128, not {}", config.head_dim);
+    let dims = [config.head_dim, config.value_dim];
+    assert!(dims == [64; 2] || dims == [128; 2], "the head dims are 64 or 128, not {dims:?}");
     let routes = local_alloc([1], statistics::STAGES);
     let finisher = Finisher { dq, parked, routes, scale: problem.scale };
     super::run(config, (tensors, Destination::Finished(finisher)), (problem, variant, schedule));

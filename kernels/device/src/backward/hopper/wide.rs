@@ -1,22 +1,28 @@
-//! A head dim of 256, where dK or dV of 64 keys fills half of a warpgroup's registers.
+//! Head dims above 128, where dK or dV of 64 keys fills up to half of a warpgroup's registers.
 //!
 //! | Warpgroup | Computes                     | Keeps |
 //! |-----------|------------------------------|-------|
 //! | `weights` | Sᵀ = K Qᵀ, and Pᵀ from it    | dV    |
 //! | `dscores` | dPᵀ = V dOᵀ, and dSᵀ from it | dK    |
 //!
-//! Pᵀ and dSᵀ pass between them through shared memory, and each computes half the columns of dQ. That
-//! is two slots' worth, of which the second leaves during the next step.
+//! Pᵀ and dSᵀ pass between them through shared memory, and each computes some columns of dQ. That
+//! is up to two slots' worth, of which the second leaves during the next step. dQ is computed a step
+//! late, so that `weights` never waits for `dscores`, and one's arithmetic runs under the other's products.
+//!
+//! At 512 a tile takes two passes, each for one chunk of the gradients' columns. Every step then loads
+//! all four operands anew: first the other chunk, which only starts Sᵀ and dPᵀ, and then its own.
 
 use tlx::*;
 
 use super::{Cursors, ROWS, Roles};
 use crate::Variant;
 use crate::backward::Step;
+use crate::backward::dims::PANEL;
 use crate::backward::probs::Slice;
+use crate::resident::Resident;
 
-/// The columns of dQ that a warpgroup computes.
-const HALF: usize = 2 * ROWS;
+/// The columns of dK or dV in a slot.
+const SLOT: usize = 2 * PANEL;
 
 #[derive(Clone, Copy)]
 struct Pipeline<T: Half, V> {
@@ -54,8 +60,23 @@ struct Share<T: Half> {
     cursors: Cursors<T>,
     dscores: Consumer<Buffers<T>>,
     column: usize,
+    panels: usize,
     /// Whether the second slot of dQ waits for the next step.
     holds: bool,
+    /// Whether dQ is computed a step late, which needs K to stay.
+    lags: bool,
+}
+
+/// The second slot of dQ, and whether it has yet to leave.
+type Held = (Tile<f32>, Bool);
+
+/// The K of a warpgroup's dQ, and the left operand of its first product.
+#[derive(Clone, Copy, State)]
+struct Keys<T: Half> {
+    k: FullSlot<Buffers<T>>,
+    /// Only `dscores` has it.
+    v: Option<FullSlot<Buffers<T>>>,
+    left: Resident<T>,
 }
 
 #[tlx::device]
@@ -66,7 +87,7 @@ pub(super) fn run<T: Half, V: Variant>(roles: Roles<T, V>) {
         it if it.drops => Handover::Dropped(Ring::new((halves(), halves()), 1)),
         _ => Handover::Factors(Ring::new(halves(), 1)),
     };
-    let dscores = Ring::new(local_alloc([ROWS, ROWS], 1), 2);
+    let dscores = Ring::new(local_alloc([ROWS, ROWS], 2), 2);
     let pipeline = Pipeline { roles, probs, dscores };
     async_tasks(|| {
         roles.start_helpers(|| roles.load(roles.keys.producer()), || pipeline.store());
@@ -81,13 +102,14 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let (roles, mut share) = (self.roles, self.share(0));
         let mut shared = self.probs.map(Ring::producer, Ring::producer, Ring::producer);
         for work in roles.tiles.each() {
-            let (k, mask) = (share.cursors.keys.wait(), roles.tiles.mask(work, 0, ROWS));
-            let (mut dv, mut held) = (zeros([ROWS, roles.config.head_dim]), zeros([ROWS, ROWS]));
+            let (kept, mask) = (self.start_tile(&mut share, 0), roles.tiles.mask(work, 0, ROWS));
+            let (mut dv, mut held) = (zeros([ROWS, roles.config.columns()[1]]), nothing_held());
             for step in roles.steps(work) {
+                let (keys, start) = self.start_step(&mut share, 0, kept);
                 let q = share.cursors.queries.wait();
                 let statistics = share.cursors.statistics.wait();
                 let shifts = local_load(statistics.0);
-                let scores = async_dot(*k, local_trans(*q), zeros([ROWS, ROWS]));
+                let scores = keys.left.add_dot(*q, start);
                 let (scores, mask) = (async_dot_wait(0, scores), mask.of_member(step.member));
                 q.release();
                 let read = |slice: Slice| (slice.of(scores), slice.load(statistics.0));
@@ -117,10 +139,10 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 statistics.release();
                 let dout = share.cursors.douts.wait();
                 let sums = async_dot(probs, *dout, dv);
-                (dv, held) = share.end_step(step, (sums, dout), *k, held);
+                (dv, held) = share.end_step(step, (sums, dout), *keys.k, held);
+                kept.is_none().then(|| keys.release());
             }
-            k.release();
-            share.end_tile(held, dv.to());
+            share.end_tile(kept, held, dv.to());
         }
     }
 
@@ -129,13 +151,14 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let mut probs = self.probs.map(Ring::consumer, Ring::consumer, Ring::consumer);
         let mut shared = self.dscores.producer();
         for work in roles.tiles.each() {
-            let (k, v) = (share.cursors.keys.wait(), share.cursors.values.wait());
-            let (mut dk, mut held) = (zeros([ROWS, roles.config.head_dim]), zeros([ROWS, ROWS]));
+            let kept = self.start_tile(&mut share, 1);
+            let (mut dk, mut held) = (zeros([ROWS, roles.config.columns()[0]]), nothing_held());
             for step in roles.steps(work) {
+                let (keys, start) = self.start_step(&mut share, 1, kept);
                 let dout = share.cursors.douts.wait();
                 let statistics = share.cursors.statistics.wait();
                 let deltas = local_load(statistics.1);
-                let dprobs = async_dot(*v, local_trans(*dout), zeros([ROWS, ROWS]));
+                let dprobs = keys.left.add_dot(*dout, start);
                 let dprobs = async_dot_wait(0, dprobs);
                 let dscores = match &mut probs {
                     Handover::Factors(ring) => {
@@ -170,33 +193,77 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 shared.acquire().write(dscores);
                 let q = share.cursors.queries.wait();
                 let sums = async_dot(dscores, *q, dk);
-                (dk, held) = share.end_step(step, (sums, q), *k, held);
+                (dk, held) = share.end_step(step, (sums, q), *keys.k, held);
+                kept.is_none().then(|| keys.release());
             }
-            k.release();
-            v.release();
-            share.end_tile(held, (dk * roles.tiles.problem.scale).to());
+            share.end_tile(kept, held, (dk * roles.tiles.problem.scale).to());
         }
     }
 
+    fn keys(self, share: &mut Share<T>, id: usize) -> Keys<T> {
+        let (k, v) = (share.cursors.keys.wait(), (id == 1).then(|| share.cursors.values.wait()));
+        Keys { k, v, left: self.roles.resident(id, *v.unwrap_or(k)) }
+    }
+
+    /// The keys of all steps, unless each has its own.
+    fn start_tile(self, share: &mut Share<T>, id: usize) -> Option<Keys<T>> {
+        (self.roles.config.passes() == 1).then(|| self.keys(share, id))
+    }
+
+    /// The keys of a step, and what the other chunk adds to the warpgroup's first product.
+    fn start_step(
+        self,
+        share: &mut Share<T>,
+        id: usize,
+        kept: Option<Keys<T>>,
+    ) -> (Keys<T>, Tile<f32>) {
+        if let Some(keys) = kept {
+            return (keys, zeros([ROWS, ROWS]));
+        }
+        let blocks = [share.cursors.queries.wait(), share.cursors.douts.wait()];
+        let other = self.keys(share, id);
+        let start = async_dot_wait(0, other.left.dot(*blocks[id]));
+        blocks.into_iter().for_each(FullSlot::release);
+        other.release();
+        (self.keys(share, id), start)
+    }
+
+    /// The first column of a warpgroup's dQ, and its panels.
+    fn columns_of(self, id: usize) -> (usize, usize) {
+        let all = self.roles.config.widths()[0] / PANEL;
+        let [k_columns, v_columns] = self.roles.config.columns();
+        let first = if v_columns < k_columns { all.div_ceil(2) } else { all / 2 };
+        if id == 0 { (0, first) } else { (first * PANEL, all - first) }
+    }
+
     fn share(self, id: usize) -> Share<T> {
+        let (column, panels) = self.columns_of(id);
         Share {
             cursors: self.roles.cursors(id),
             dscores: self.dscores.consumer(),
-            column: id * HALF,
-            holds: self.roles.registers.holds_dq,
+            column,
+            panels,
+            holds: self.roles.registers.holds_dq && panels > 1,
+            lags: self.roles.config.passes() == 1,
         }
     }
 
     fn store(self) {
         let (roles, mut outbox) = (self.roles, self.roles.outbox());
-        let corners = [(0, 0, 0), (1, 0, HALF), (0, 0, ROWS), (1, 0, HALF + ROWS)];
+        let corners = [(0, 0), (1, 0), (0, 1), (1, 1)].into_iter().filter_map(|(id, panel)| {
+            let (column, panels) = self.columns_of(id);
+            (panel < panels).then_some((id, 0, column + panel * PANEL))
+        });
+        let (corners, [k_columns, v_columns]) = (Vec::from_iter(corners), roles.config.columns());
+        let results = [(0, roles.tensors.dv, v_columns), (1, roles.tensors.dk, k_columns)];
         for work in roles.tiles.each() {
             for step in roles.steps(work) {
                 roles.send_dq(&mut outbox, step, &corners);
             }
-            for column in [0, HALF] {
-                roles.store(&mut outbox, work, roles.tensors.dv, (0, 0, column));
-                roles.store(&mut outbox, work, roles.tensors.dk, (1, 0, column));
+            for column in [0, SLOT] {
+                for (id, to, columns) in results.into_iter().filter(|it| column < it.2) {
+                    roles.store(&mut outbox, work, (to, columns - column), (id, 0, column));
+                }
             }
         }
     }
@@ -204,43 +271,86 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
 
 #[tlx::device]
 impl<T: Half> Share<T> {
-    /// Stages the dQ `held` from the step before, and computes this step's. Gives the warpgroup's
-    /// `sums`, whose operand `block` it releases, and the part of dQ that is now held.
+    /// Computes the dQ that is due. Gives the warpgroup's `sums`, whose operand `block` it releases,
+    /// and the part of dQ that is now held.
     fn end_step(
         &mut self,
         step: Step,
         (sums, block): (InFlight, FullSlot<Buffers<T>>),
         k: Smem<T>,
-        held: Tile<f32>,
-    ) -> (Tile<f32>, Tile<f32>) {
-        if self.holds && !step.is_first() {
-            self.cursors.stage_dq(held);
+        held: Held,
+    ) -> (Tile<f32>, Held) {
+        let end = |pending: usize| {
+            let sums = async_dot_wait(pending, sums);
+            block.release();
+            sums
+        };
+        if self.lags && step.is_first() {
+            (end(0), nothing_held())
+        } else {
+            self.query_gradient(k, held, || end(1))
         }
+    }
+
+    /// Stages what is `held`, and computes the dQ of the next dSᵀ. `meanwhile` runs under its product.
+    fn query_gradient<R>(
+        &mut self,
+        k: Smem<T>,
+        held: Held,
+        meanwhile: impl Fn() -> R,
+    ) -> (R, Held) {
+        self.stage_held(held);
         let dscores = self.dscores.wait();
         let column = self.column;
         let product = |at: usize, width: usize| {
             let columns = k.slice([0, column + at], [ROWS, width]);
             async_dot(local_trans(*dscores), columns, zeros([ROWS, width]))
         };
-        let dq = product(0, if self.holds { HALF } else { ROWS });
-        let sums = async_dot_wait(1, sums);
-        block.release();
+        let dq = product(0, if self.holds { 2 * PANEL } else { PANEL });
+        let result = meanwhile();
         let mut dq = async_dot_wait(0, dq);
-        if !self.holds {
+        if !self.holds && self.panels > 1 {
             self.cursors.stage_dq(dq);
-            dq = async_dot_wait(0, product(ROWS, ROWS));
+            dq = async_dot_wait(0, product(PANEL, PANEL));
         }
         dscores.release();
-        self.cursors.stage_dq(dq.slice([0, 0], [ROWS, ROWS]));
-        (sums, if self.holds { dq.slice([0, ROWS], [ROWS, ROWS]) } else { held })
+        self.cursors.stage_dq(dq.slice([0, 0], [ROWS, PANEL]));
+        let held = if self.holds {
+            (dq.slice([0, PANEL], [ROWS, PANEL]), val(true))
+        } else {
+            nothing_held()
+        };
+        (result, held)
     }
 
-    fn end_tile(&mut self, held: Tile<f32>, sums: Tile<T>) {
-        if self.holds {
-            self.cursors.stage_dq(held);
-        }
-        for column in [0, HALF] {
-            self.cursors.stage(sums.slice([0, column], [ROWS, HALF]));
+    fn stage_held(&mut self, (dq, is_due): Held) {
+        if self.holds && is_due {
+            self.cursors.stage_dq(dq);
         }
     }
+
+    fn end_tile(&mut self, kept: Option<Keys<T>>, mut held: Held, sums: Tile<T>) {
+        if let Some(keys) = kept {
+            if self.lags {
+                held = self.query_gradient(*keys.k, held, || ()).1;
+            }
+            keys.release();
+        }
+        self.stage_held(held);
+        let columns = sums.shape()[1];
+        for column in (0..columns).step_by(SLOT) {
+            self.cursors.stage(sums.slice([0, column], [ROWS, SLOT.min(columns - column)]));
+        }
+    }
+}
+
+impl<T: Half> Keys<T> {
+    fn release(self) {
+        self.k.release();
+        self.v.map(FullSlot::release);
+    }
+}
+
+fn nothing_held() -> Held {
+    (zeros([ROWS, PANEL]), val(false))
 }

@@ -1,0 +1,82 @@
+//! The sizes of Hopper's backward pipelines.
+
+use super::registers::Registers;
+use super::{ROWS, WARPGROUPS};
+use crate::backward::dims::{self, PANEL};
+use crate::rules::Features;
+
+/// The build-time choices of [`hopper`](super::hopper).
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct HopperConfig {
+    /// The length of a query and a key, and that of a value. Each is a multiple of 16 up to 128, or
+    /// of 64 up to 256; or both are 512.
+    pub head_dim: usize,
+    pub value_dim: usize,
+    /// Tiles of K and of V, and blocks of Q and of dO, in shared memory.
+    pub stages: [usize; 4],
+    /// Keeps K, and V, in registers for their products with each block, which spares shared memory.
+    pub in_registers: [bool; 2],
+}
+
+impl HopperConfig {
+    /// The fastest known choices.
+    pub fn new(head_dim: usize) -> Self {
+        Self::with_dims([head_dim; 2])
+    }
+
+    /// The fastest known choices for values with a dim of their own.
+    pub fn with_dims([head_dim, value_dim]: [usize; 2]) -> Self {
+        let stages = match head_dim.max(value_dim) {
+            ..=128 => [2, 1, 2, 2],
+            129..=192 => [1, 1, 2, 2],
+            _ => [1, 1, 2, 1],
+        };
+        // A thread has a register for each two columns of dK or dV, and for each four of K or V.
+        let in_registers = if head_dim.max(value_dim) > 2 * PANEL {
+            // Each warpgroup may hold one. With long values, that of V has more of dQ instead.
+            let fit = value_dim / 2 + head_dim / 4 <= 144;
+            [fit, fit && value_dim < head_dim]
+        } else {
+            let sums = (head_dim + value_dim) / 2;
+            [head_dim, head_dim + value_dim].map(|held| sums + held / 4 <= 120)
+        };
+        Self { head_dim, value_dim, stages, in_registers }
+    }
+
+    /// Whether [`hopper_short`](super::hopper_short) takes a variant. A head's tiles pass dQ on by the
+    /// window's blocks, so it may skip none.
+    pub(crate) fn has_short_kernel(self, features: Features) -> bool {
+        !features.skips() && Registers::new(&self, features, false).finishes_dq
+    }
+
+    pub(super) fn is_wide(self) -> bool {
+        self.head_dim.max(self.value_dim) > 2 * PANEL
+    }
+
+    /// Keys in a tile.
+    pub(super) fn keys(self) -> usize {
+        if self.is_wide() { ROWS } else { WARPGROUPS * ROWS }
+    }
+
+    /// Queries in a block. The warpgroups of a narrow head share dQ by rows, and others by columns.
+    pub(super) fn queries(self) -> usize {
+        if self.head_dim.max(self.value_dim) <= PANEL { WARPGROUPS * ROWS } else { ROWS }
+    }
+
+    /// How often a tile is worked on, for a part of the gradients' columns each time.
+    pub(super) fn passes(self) -> usize {
+        dims::chunks([self.head_dim, self.value_dim])
+    }
+
+    /// The columns of dK and of dV that a pass computes.
+    pub(super) fn columns(self) -> [usize; 2] {
+        [self.head_dim, self.value_dim].map(|dim| dim / self.passes())
+    }
+
+    /// The columns of the buffers for Q and K, and of those for V and dO.
+    pub(super) fn widths(self) -> [usize; 2] {
+        let [keys, values] = self.columns().map(dims::padded);
+        [if self.queries() == ROWS { keys.max(WARPGROUPS * PANEL) } else { keys }, values]
+    }
+}

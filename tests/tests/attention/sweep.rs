@@ -103,7 +103,7 @@ pub fn draw_problem(random: &mut StdRng, size: Extents) -> Problem {
 
     let (kv_heads, group) =
         *[(1, 1), (2, 1), (1, 2), (1, 3), (2, 2), (1, 7)].choose(random).unwrap();
-    let head_dim = *[64, 128, 128, 256, 8 * random.random_range(1..=32)].choose(random).unwrap();
+    let head_dim = *[64, 128, 128, 256, 8 * random.random_range(1..=40)].choose(random).unwrap();
     let head_dim = (head_dim * size.head_dim / 256).next_multiple_of(8);
     let precision = if random.random() { Precision::Bf16 } else { Precision::F16 };
     let heads = [kv_heads * group, kv_heads, head_dim];

@@ -172,7 +172,8 @@ impl<'a> Pass<'a> {
         args.extend(self.schedule.arguments(scratch.part(COUNTER)?));
         args.extend(self.division.arguments());
         args.extend([("q_chunks", queries), ("out_chunks", out)]);
-        let order = if self.kernel.exports("waits") { self.problem.order() } else { Order::After };
+        let order =
+            if self.kernel.exports("overlaps") { self.problem.order() } else { Order::After };
         // SAFETY: the tensors have the extents that the counts describe, the kernel clamps the offsets
         // and lengths to those, and the plan fits.
         unsafe { self.kernel.launch_in(order, self.device, self.schedule.ctas, &args) }

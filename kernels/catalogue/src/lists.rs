@@ -81,6 +81,8 @@ pub fn shipped() -> Vec<Entry> {
     for dtype in HALVES {
         all.extend(HEAD_DIMS.into_iter().flat_map(|head_dim| dense(None, dtype, head_dim)));
         all.extend(FURTHER_DIMS.into_iter().flat_map(|dims| further(dtype, dims)));
+        // Its backward pass, and Blackwell, run at 192.
+        all.push((forward(None, dtype, 160), Sm90a));
         all.extend(crate::teams::teams(dtype));
         all.extend([32, 512].map(|head_dim| over_rows(&forward(None, dtype, head_dim))).concat());
         for role in [Merge, MergeBackward] {

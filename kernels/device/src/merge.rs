@@ -13,19 +13,8 @@ use crate::schedule::div_rem;
 const PARTS: usize = 8;
 const ROWS: usize = 16;
 const COLUMNS: usize = 64;
-
-/// Addresses, and which of them exist.
-struct Vectors<T>(PtrTile<T>, Tile<bool>);
-
-impl<T: Half> Vectors<T> {
-    fn load(self) -> Tile<T> {
-        self.0.load_masked(self.1, zeros::<T>([1, 1]))
-    }
-
-    fn store(self, tile: Tile<T>) {
-        self.0.store_masked(tile, self.1);
-    }
-}
+/// The elements in 16 bytes.
+const VECTOR: usize = 8;
 
 /// The sizes of each part. Its output is contiguous `[batch, queries, heads, columns]` and aligned to
 /// 16 bytes, and its LSE is contiguous `[batch, heads, queries]`.
@@ -83,10 +72,10 @@ impl Rows {
     }
 
     /// Those columns of a contiguous tensor, if it `is_given`.
-    fn vectors<T: Half>(self, tensor: Ptr<T>, first: I32, is_given: Bool) -> Vectors<T> {
+    fn vectors<T: Half>(self, tensor: Ptr<T>, first: I32, is_given: Bool) -> Addresses<T> {
         let (columns, exist) = self.columns(first);
         let starts = self.index.to::<i64>() * self.extents.columns.to::<i64>();
-        Vectors(tensor + starts + columns, exist & is_given)
+        (tensor + starts + columns).masked(exist & is_given).contiguous(VECTOR)
     }
 
     /// A part's LSE. flash-attn's is `inf` for a row that sees no key.
@@ -142,7 +131,7 @@ pub fn merge<T: Half>(
     let (columns, exist) = rows.columns(column);
     let along = |axis: usize| rows.place[axis].to::<i64>() * out_strides[axis];
     let to = out + (along(0) + along(1) + along(2)) + columns;
-    Vectors(to, exist).store((total * normaliser(sum)).to::<T>());
+    to.masked(exist).contiguous(VECTOR).store((total * normaliser(sum)).to::<T>());
     rows.statistics(lse).store_masked(sum.log2().mul_add(LN_2, max), rows.exist() & (slice == 0));
 }
 

@@ -6,7 +6,7 @@
 
 use tlx::*;
 
-use crate::schedule::div_rem;
+use crate::schedule::div_rem_unless_one;
 
 /// The rows in a period of the swizzle, which are the fewest that TMA can place.
 pub(crate) const CHUNK: usize = 8;
@@ -39,7 +39,7 @@ impl Packing {
 
     /// The first query of the rows from `row` on.
     pub fn start(self, row: I32) -> (I32, Packed) {
-        let (round, member) = div_rem(row / CHUNK, self.heads);
+        let (round, member) = div_rem_unless_one(row / CHUNK, self.heads);
         (round * CHUNK, Packed { packing: self, member })
     }
 }

@@ -137,7 +137,7 @@ impl Schedule {
 impl Grid {
     /// The heads of a sequence of these `rows`, and the tiles of each.
     fn packed(self, rows: I32, packing: Option<Packing>) -> (I32, I32) {
-        let pack = |it: Packing| (div_rem(self.heads, it.heads).0, it.rows(rows));
+        let pack = |it: Packing| (div_rem_unless_one(self.heads, it.heads).0, it.rows(rows));
         let (heads, rows) = packing.map_or((self.heads, rows), pack);
         (heads, rows.div_ceil(self.rows))
     }
@@ -211,4 +211,10 @@ pub(crate) fn first_slot<K: Kind<With<Scalar> = K> + Kind<With<K> = K>>(
 pub(crate) fn div_rem(a: I32, b: I32) -> (I32, I32) {
     let quotient = (a.to::<u32>() / b.to::<u32>()).to::<i32>();
     (quotient, a - quotient * b)
+}
+
+/// For a divisor that is mostly 1, as each division delays a short tile.
+#[tlx::device]
+pub(crate) fn div_rem_unless_one(a: I32, b: I32) -> (I32, I32) {
+    if b == 1 { (a, val(0)) } else { div_rem(a, b) }
 }

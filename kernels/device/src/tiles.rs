@@ -9,7 +9,7 @@ use crate::mask::Mask;
 use crate::packing::{Packed, Packing};
 use crate::progress::{Listener, Progress, Reporter};
 use crate::rules::{Cut, Features, Rules};
-use crate::schedule::{Claims, Grid, Place, div_rem};
+use crate::schedule::{Claims, Grid, Place, div_rem, div_rem_unless_one};
 use crate::work::{Message, Split, Work};
 use crate::{Pass, Problem, Schedule, Variant};
 
@@ -52,6 +52,8 @@ pub(crate) struct Tiles<V> {
     progress: Option<Progress>,
     tells_sequence: bool,
     takes_heads: bool,
+    /// Whether the kernel may start before the one ahead of it has ended.
+    overlaps: bool,
 }
 
 /// One task's view of the mailbox.
@@ -72,7 +74,7 @@ pub(crate) struct Remaining {
 #[tlx::device]
 impl<V: Variant> Tiles<V> {
     pub fn new(problem: Problem, variant: V, schedule: Schedule, tiling: Tiling) -> Self {
-        Self::divided((problem, variant, schedule), tiling, |_| (None, None))
+        Self::with_choices((false, None), (problem, variant, schedule), tiling, |_| (None, None))
     }
 
     /// One CTA gets all the keys in use of a sequence's head, tile after tile.
@@ -88,7 +90,8 @@ impl<V: Variant> Tiles<V> {
     ) -> Self {
         let division = |_| (None, Some(interleaving.tile_splits));
         let tiles = Self::with_choices((false, Some(interleaving)), arguments, tiling, division);
-        Self { progress: Some(Progress::new(tiles.schedule.is_dynamic(), turns)), ..tiles }
+        let progress = Some(Progress::new(tiles.schedule.is_dynamic(), turns));
+        Self { progress, overlaps: true, ..tiles }
     }
 
     /// `division` says, for the variant's features, how heads are packed and how many splits a tile has.
@@ -97,7 +100,7 @@ impl<V: Variant> Tiles<V> {
         tiling: Tiling,
         division: impl Fn(Features) -> (Option<Packing>, Option<I32>),
     ) -> Self {
-        Self::with_choices((false, None), arguments, tiling, division)
+        Self { overlaps: true, ..Self::with_choices((false, None), arguments, tiling, division) }
     }
 
     fn with_choices(
@@ -136,6 +139,7 @@ impl<V: Variant> Tiles<V> {
             progress: None,
             tells_sequence,
             takes_heads,
+            overlaps: false,
         }
     }
 
@@ -152,8 +156,8 @@ impl<V: Variant> Tiles<V> {
 
     /// The role of one warp: it claims tiles, and tells the other roles all about each.
     pub fn schedule(self) {
-        if self.progress.is_some() {
-            // No role touches the scratch before its first message.
+        if self.overlaps {
+            // No role reads what the kernel before writes until it has its first message.
             export_constant("overlaps", true);
             gdc_wait();
         }
@@ -166,7 +170,8 @@ impl<V: Variant> Tiles<V> {
         let mut listener = self.progress.map(Progress::listener);
         let count = || self.schedule.count(self.grid(), packing);
         while index < splits.map_or_else(count, |(splits, _)| count() * splits) {
-            let (tile, split) = splits.map_or((index, val(0)), |it| div_rem(index, it.0));
+            let (tile, split) =
+                splits.map_or((index, val(0)), |it| div_rem_unless_one(index, it.0));
             let tiles = self.sparing_registers();
             let last_tiles = tiles.message.interleaving.map(|it| it.last_section_tiles);
             let place = self.schedule.place(tiles.grid(), (packing, last_tiles), tile);
@@ -338,9 +343,11 @@ impl<V: Variant> Tiles<V> {
 /// A split's even share of some `entries`, or `0..0`. The last split has some if any has.
 #[tlx::device]
 fn share(entries: Range<I32>, Split { index, count, .. }: Split) -> Range<I32> {
-    let bound =
-        |index: I32| entries.start + div_rem((entries.end - entries.start) * index, count).0;
-    let (start, end) = (bound(index), bound(index + 1));
+    let Range { mut start, mut end } = entries;
+    if count > 1 {
+        let bounds = [index, index + 1].map(|index| div_rem((end - start) * index, count).0);
+        (start, end) = (start + bounds[0], start + bounds[1]);
+    }
     Range { start: select(start < end, start, 0), end: select(start < end, end, 0) }
 }
 
@@ -359,6 +366,12 @@ impl Reader {
             slot.release();
         }
         work
+    }
+
+    /// The same, with its slot. Until that is released, the scheduler claims nothing after a long tile.
+    pub fn hold(&mut self) -> (Work, FullSlot<Buffers<i32>>) {
+        let slot = self.mailbox.wait();
+        (self.message.receive(*slot), slot)
     }
 
     fn each(mut self) -> DeviceIter<Remaining> {

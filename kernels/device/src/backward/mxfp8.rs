@@ -12,8 +12,8 @@ use tlx::*;
 
 use super::blackwell_roles::{BlackwellConfig, KEYS, Roles, Sums, WARPGROUP_QUERIES};
 use super::{QuerySums, Steps, Tensors};
-use crate::low_precision::gradients::{Centres, TileCentres};
 use crate::interleaving::Interleaving;
+use crate::low_precision::gradients::{Centres, TileCentres};
 use crate::low_precision::packed::{self, HEAD_DIM, RUN};
 use crate::problem::{Side, Span};
 use crate::work::Work;

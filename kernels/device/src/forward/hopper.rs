@@ -24,6 +24,10 @@ use crate::tiles::{Tiles, Tiling};
 use crate::work::Work;
 use crate::{Pass, Problem, Schedule, Variant};
 
+/// A CTA claims its next tile when this many blocks are left to load. Any sooner, it might take one
+/// that another CTA could have started first.
+const BLOCKS_AHEAD: usize = 6;
+
 /// The build-time choices of [`hopper`].
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -184,17 +188,23 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let (mut keys, mut values) = (self.keys.producer(), self.values.producer());
         let (Tensors { k, v, .. }, mut tiles) = (self.tensors, self.tiles.reader());
         let at = |work: Work, entry: I32| work.k.at(self.block(work, entry) * self.config.keys, 0);
-        let mut work = tiles.next();
+        let (mut work, mut message) = tiles.hold();
         keys.load(k, at(work, work.last));
         while work.is_tile() {
+            if work.last - work.lowest <= BLOCKS_AHEAD {
+                message.release();
+            }
             for entry in (work.lowest..work.last).rev() {
                 keys.load(k, at(work, entry));
                 values.load(v, at(work, entry + 1));
+                if entry - work.lowest == BLOCKS_AHEAD {
+                    message.release();
+                }
             }
-            let next = tiles.next();
+            let (next, its_message) = tiles.hold();
             keys.load(k, at(next, next.last));
             values.load(v, at(work, work.lowest));
-            work = next;
+            (work, message) = (next, its_message);
         }
     }
 

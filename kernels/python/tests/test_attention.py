@@ -69,14 +69,19 @@ def test_any_head_dims(any_device, head_dim, value_dim):
 
 def test_every_function_pads_a_head_dim(any_device):
     qkv, offsets = randn(20, 3, 1, 20, device=any_device), int32([0, 20], any_device)
-    expected = with_gradients(lambda x: tlx.flash_attn_func(*x[None].unbind(2))[0], qkv)
+    plain = partial(with_gradients, lambda x: tlx.flash_attn_func(*x[None].unbind(2))[0], qkv)
+    expected = plain()
     for form in [
         lambda x: tlx.flash_attn_varlen_qkvpacked_func(x, offsets, 20),
         lambda x: tlx.flash_attn_kvpacked_func(x[None, :, 0], x[None, :, 1:])[0],
         lambda x: tlx.jagged_flash_attention(*x.unbind(1), offsets, offsets, 20, 20),
-        lambda x: tlx.two_stage_attention(*x[None].unbind(2), 1.0)[0],
     ]:
         torch.testing.assert_close(with_gradients(form, qkv), expected)
+    # Only the general kernels take blocks, and they round otherwise than those of short sequences.
+    with tlx.tuning(splits=1):
+        expected = plain()
+    found = with_gradients(lambda x: tlx.two_stage_attention(*x[None].unbind(2), 1.0)[0], qkv)
+    torch.testing.assert_close(found, expected)
 
 
 LAYOUTS = {

@@ -81,7 +81,7 @@ def test_other_tensors_get_their_own_results(any_device, name):
     with skipping(function):
         found = results(function, *fresh)
     # A choice that changes nothing here makes the signature a new one.
-    with tlx.tuning(backward_ctas=1):
+    with tlx.tuning(check_offsets=True):
         assert_equal(found, results(function, *fresh))
 
 

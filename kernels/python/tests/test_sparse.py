@@ -50,7 +50,10 @@ def test_a_mask_mod_that_matters_is_refused(compiled: bool) -> None:
         torch.compiler.reset()
         attend = torch.compile(attend, fullgraph=True, backend="aot_eager")
     near = block_mask(lambda b, h, q, k: (q >= k) & (q - k <= 50))
-    assert attend(near, window_size=(50, 0)).equal(flash_attn_func(x, x, x, window_size=(50, 0)))
+    # That keeps the kernel which takes blocks too, and so its bits.
+    with tuning(splits=1):
+        expected = flash_attn_func(x, x, x, window_size=(50, 0))
+    assert attend(near, window_size=(50, 0)).equal(expected)
     for blocks, options in [
         (block_mask(lambda b, h, q, k: q >= k), {}),
         (

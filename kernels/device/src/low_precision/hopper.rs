@@ -265,7 +265,8 @@ where
         let mut scales = self.scales(keys.index(), id);
         let mut products =
             async_dot_wait(0, queries.rows.dot(self.keys_of(keys, self.steps() - 1)));
-        self.release_if(self.steps() == 1, keys);
+        let if_spent = |keys: Slot<T>| (self.steps() == 1).then_some(keys);
+        if_spent(keys).into_iter().for_each(FullSlot::release);
         while work.is_tile() {
             let rows @ Rows { mask, .. } = self.rows(work, id);
             let softmax = Fp8Softmax::new(mask, Shares::new(self.shares, id));
@@ -279,7 +280,6 @@ where
                     scales,
                     (queries, keys, &warpgroup.values),
                 );
-                self.release_if(self.steps() > 1, keys);
                 let blocks = work.last - entry + 1;
                 if ((blocks & (config.summed_keys / config.keys - 1)) == 0) | (entry == work.lowest)
                 {
@@ -301,8 +301,8 @@ where
                 tile.multiply(
                     (queries, self.keys_of(keys, self.steps() - 1)),
                     (probs, self.values_of(values, 0)),
+                    if_spent(keys),
                 );
-                self.release_if(self.steps() == 1, keys);
                 values.release();
             }
             let Progress { softmax, output, .. } = tile;
@@ -331,6 +331,7 @@ where
             tile.multiply(
                 (queries, self.keys_of(keys, 0)),
                 (probs, self.values_of(values.peek(), last)),
+                Some(keys),
             );
         };
         let is_edge = mask.hides(first, width)[0] | is_eager(mask, first + last, width);
@@ -373,13 +374,6 @@ where
 
     fn values_of(self, transposed: Slot<T>, step: usize) -> Smem<T> {
         local_trans(subslice(*transposed, step * self.config.step_keys, self.config.step_keys))
-    }
-
-    /// A block of keys goes right after its last product, as a short ring has no time to spare.
-    fn release_if(self, is_done: bool, keys: Slot<T>) {
-        if is_done {
-            keys.release();
-        }
     }
 
     /// Warpgroup `id`'s factor on the products with a `slot` of keys, and the slot's other scales.

@@ -61,17 +61,25 @@ impl Progress {
         ))
     }
 
-    /// Takes the next step's products, and adds `probs * values` to the output.
+    /// Takes the next step's products, and adds `probs * values` to the output. A block of keys that is
+    /// `spent` by that goes at once, as a short ring has no time to spare.
     pub fn multiply<T: Factor>(
         &mut self,
         (queries, keys): (Queries<T>, Smem<T>),
         (probs, values): (Tile<e4m3>, Smem<T>),
+        spent: Option<FullSlot<Buffers<T>>>,
     ) where
         Tile<e4m3>: LeftOperand<T, InFlight>,
     {
         let (products, sums) = (queries.rows.dot(keys), async_dot(probs, values, self.output.sums));
-        self.products = async_dot_wait(1, products);
-        self.output.sums = async_dot_wait(0, sums);
+        (self.products, self.output.sums) = match spent {
+            Some(keys) => {
+                let products = async_dot_wait(1, products);
+                keys.release();
+                (products, async_dot_wait(0, sums))
+            }
+            None => async_dot_wait(0, (products, sums)),
+        };
     }
 }
 

@@ -224,6 +224,7 @@ const HARMLESS: &[Harmless<4>] = &[
         change: "on the next barrier",
         ..deleted("mbarrier.try_wait", [0, 1, 1, 1], "that barrier's phase implies this one's")
     },
+    deleted("wgmma.commit_group", [1, 0, 0, 0], "the next product's group is awaited with it"),
     deleted("tcgen05.fence", [0, 5, 5, 4], "no `tcgen05` access relies on that signal alone"),
     deleted("tcgen05.wait::ld", [0, 0, 0, 1], "the next load's wait comes before any release"),
     deleted("tcgen05.wait::st", [0, 1, 1, 0], "the wait for the weights covers it"),

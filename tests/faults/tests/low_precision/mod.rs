@@ -197,10 +197,10 @@ fn as_sound(run: impl Fn(&Kernel) -> Result<Vec<Vec<f32>>> + 'static, sound: &Ke
 }
 
 const HARMLESS: &[Harmless<4>] = &[
-    deleted("bar.warp", [5, 6, 5, 5], "no lane hands shared memory over by that signal alone"),
+    deleted("bar.warp", [6, 6, 5, 5], "no lane hands shared memory over by that signal alone"),
     deleted(
         "bar.sync",
-        [5, 1, 1, 2],
+        [6, 1, 1, 2],
         "it takes the last turn, or each thread keeps to its own bytes",
     ),
     Harmless {

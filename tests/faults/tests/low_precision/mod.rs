@@ -197,10 +197,10 @@ fn as_sound(run: impl Fn(&Kernel) -> Result<Vec<Vec<f32>>> + 'static, sound: &Ke
 }
 
 const HARMLESS: &[Harmless<4>] = &[
-    deleted("bar.warp", [5, 6, 5, 5], "no lane hands shared memory over by that signal alone"),
+    deleted("bar.warp", [6, 6, 5, 5], "no lane hands shared memory over by that signal alone"),
     deleted(
         "bar.sync",
-        [5, 1, 1, 2],
+        [6, 1, 1, 2],
         "it takes the last turn, or each thread keeps to its own bytes",
     ),
     Harmless {
@@ -224,6 +224,7 @@ const HARMLESS: &[Harmless<4>] = &[
         change: "on the next barrier",
         ..deleted("mbarrier.try_wait", [0, 1, 1, 1], "that barrier's phase implies this one's")
     },
+    deleted("wgmma.commit_group", [1, 0, 0, 0], "the next product's group is awaited with it"),
     deleted("tcgen05.fence", [0, 5, 5, 4], "no `tcgen05` access relies on that signal alone"),
     deleted("tcgen05.wait::ld", [0, 0, 0, 1], "the next load's wait comes before any release"),
     deleted("tcgen05.wait::st", [0, 1, 1, 0], "the wait for the weights covers it"),

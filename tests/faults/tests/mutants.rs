@@ -30,7 +30,7 @@ const ZIGZAG: Recipe = Recipe {
 /// A CTA meets no tile, empty ones, runs of short ones and long ones, masks at both ends, each scheduler,
 /// and every slot of every ring; the end of 11 tiles takes the mailbox's last. The cheapest come
 /// first, as they end most mutants.
-const RECIPES: [Recipe; 5] = [
+const RECIPES: [Recipe; 6] = [
     Recipe { lengths: &[(9, 9), (0, 5), (140, 140), (5, 0), (9, 9)], ..ZIGZAG },
     Recipe { lengths: &[(3, 3); 11], scheduler: Scheduler::LaunchControl, ..ZIGZAG },
     Recipe {
@@ -42,6 +42,8 @@ const RECIPES: [Recipe; 5] = [
     },
     Recipe { lengths: &[(20, 520), (9, 9)], heads: 2, window: (Some(400), Some(4)), ..ZIGZAG },
     Recipe { lengths: &[(9, 9)], scheduler: Scheduler::Counter, clusters: 3, ..ZIGZAG },
+    // The last tile has more steps than there are slots to report them.
+    Recipe { lengths: &[(770, 9)], scheduler: Scheduler::Counter, ..ZIGZAG },
 ];
 
 impl Recipe {
@@ -173,7 +175,7 @@ const fn deleted<const N: usize>(
 
 #[rustfmt::skip]
 const HARMLESS: &[Harmless<10>] = &[
-    deleted("bar.warp", [1, 6, 2, 5, 5, 0, 0, 3, 5, 3],
+    deleted("bar.warp", [1, 9, 2, 8, 8, 0, 0, 3, 5, 3],
         "no lane hands shared memory over by that signal alone"),
     deleted("bar.sync", [1, 0, 0, 1, 0, 3, 14, 3, 5, 0],
         "it takes the last turn, or no thread needs another's work"),
@@ -189,15 +191,11 @@ const HARMLESS: &[Harmless<10>] = &[
         "the cluster's barrier releases as much"),
     deleted("fence.proxy.async.shared", [1, 1, 1, 1, 1, 3, 6, 4, 3, 1],
         "it covers only mbarriers, or a later fence covers the same"),
-    deleted("fence.proxy.async", [0, 2, 0, 2, 0, 0, 0, 0, 0, 0],
-        "only TMA touches the sums of `dq`"),
     deleted("fence.release", [0, 0, 0, 0, 1, 0, 0, 0, 0, 0],
         "an expectation of bytes hands nothing over"),
-    deleted("membar", [0, 2, 0, 2, 0, 0, 0, 0, 0, 0],
-        "the turn's atomics acquire and release by themselves"),
     deleted("mbarrier.try_wait", [4, 4, 4, 2, 1, 0, 0, 0, 3, 3],
         "it is a first use, is implied, or only paces"),
-    Harmless { change: "on the next barrier", ..deleted("mbarrier.try_wait", [4, 0, 2, 1, 6, 0, 0, 3, 3, 0],
+    Harmless { change: "on the next barrier", ..deleted("mbarrier.try_wait", [4, 1, 2, 2, 7, 0, 0, 3, 3, 0],
         "that barrier's phase implies this one's") },
     deleted("tcgen05.fence", [0, 0, 4, 4, 6, 0, 0, 5, 10, 0],
         "no `tcgen05` access relies on that signal alone"),

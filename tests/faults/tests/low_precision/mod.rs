@@ -146,7 +146,7 @@ fn as_sound(run: impl Fn(&Kernel) -> Result<Vec<Vec<f32>>> + 'static, sound: &Ke
 }
 
 const HARMLESS: &[Harmless<4>] = &[
-    deleted("bar.warp", [3, 3, 3, 4], "no lane hands shared memory over by that signal alone"),
+    deleted("bar.warp", [3, 3, 3, 7], "no lane hands shared memory over by that signal alone"),
     deleted(
         "bar.sync",
         [4, 0, 0, 2],
@@ -166,12 +166,10 @@ const HARMLESS: &[Harmless<4>] = &[
         [2, 1, 1, 1],
         "TMA reaches mbarriers by the generic proxy, or a later fence covers it",
     ),
-    deleted("fence.proxy.async", [0, 0, 0, 2], "only TMA touches the sums of `dq`"),
-    deleted("membar", [0, 0, 0, 2], "the turn's atomics acquire and release by themselves"),
     deleted("mbarrier.try_wait", [5, 2, 2, 2], "it is a first use, is implied, or only paces"),
     Harmless {
         change: "on the next barrier",
-        ..deleted("mbarrier.try_wait", [0, 1, 1, 1], "that barrier's phase implies this one's")
+        ..deleted("mbarrier.try_wait", [0, 1, 1, 2], "that barrier's phase implies this one's")
     },
     deleted("tcgen05.fence", [0, 5, 5, 4], "no `tcgen05` access relies on that signal alone"),
     deleted("tcgen05.wait::ld", [0, 0, 0, 1], "the next load's wait comes before any release"),

@@ -59,8 +59,9 @@ impl Turns {
         if self.passes > 1 { step.work.pass * PASS + rank } else { rank }
     }
 
+    /// A kernel with clusters is never given turns.
     fn is_ordered(&self) -> Bool {
-        !self.reporter.progress.turns.is_null()
+        if cluster_size_1d() > 1 { val(false) } else { !self.reporter.progress.turns.is_null() }
     }
 
     fn wait_for(&mut self, step: Step, rank: I32) {

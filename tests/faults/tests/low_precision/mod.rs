@@ -197,7 +197,7 @@ fn as_sound(run: impl Fn(&Kernel) -> Result<Vec<Vec<f32>>> + 'static, sound: &Ke
 }
 
 const HARMLESS: &[Harmless<4>] = &[
-    deleted("bar.warp", [6, 6, 5, 5], "no lane hands shared memory over by that signal alone"),
+    deleted("bar.warp", [6, 6, 5, 9], "no lane hands shared memory over by that signal alone"),
     deleted(
         "bar.sync",
         [6, 1, 1, 2],
@@ -217,12 +217,10 @@ const HARMLESS: &[Harmless<4>] = &[
         [2, 1, 1, 1],
         "TMA reaches mbarriers by the generic proxy, or a later fence covers it",
     ),
-    deleted("fence.proxy.async", [0, 0, 0, 2], "only TMA touches the sums of `dq`"),
-    deleted("membar", [0, 0, 0, 2], "the turn's atomics acquire and release by themselves"),
     deleted("mbarrier.try_wait", [5, 2, 2, 2], "it is a first use, is implied, or only paces"),
     Harmless {
         change: "on the next barrier",
-        ..deleted("mbarrier.try_wait", [0, 1, 1, 1], "that barrier's phase implies this one's")
+        ..deleted("mbarrier.try_wait", [0, 1, 1, 2], "that barrier's phase implies this one's")
     },
     deleted("wgmma.commit_group", [1, 0, 0, 0], "the next product's group is awaited with it"),
     deleted("tcgen05.fence", [0, 5, 5, 4], "no `tcgen05` access relies on that signal alone"),

@@ -1,7 +1,5 @@
 //! How the forward pass is divided among tiles, so that they fill the card.
 
-use std::ops::RangeInclusive;
-
 use tlx_runtime::{Arg, Device, Result};
 
 use crate::built::Build;
@@ -19,6 +17,9 @@ const MARGIN: f64 = 0.98;
 
 /// The part of L2 that the keys and values of the heads in use may fill.
 const SECTION_BYTES: usize = 24 << 20;
+/// This many CTAs that read the same keys at once need no more of L2 to keep up.
+const SHARERS: usize = 4;
+const FEW_ROUNDS: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Division {
@@ -43,11 +44,19 @@ impl Division {
         if problem.options().plan.is_some() || problem.out.all_rows() == 0 || problem.batch == 0 {
             return Ok(best);
         }
+        // The caller's number fixes the bits, so then nothing may depend on the batch or the card.
+        if let Some(asked) = problem.options().splits {
+            let packed_heads = packings(problem, &kernels[0]).last().unwrap_or(1);
+            let splits = most_splits(problem, &kernels[0]).min(asked as usize);
+            return Ok((kernels[0], Self { packed_heads, splits }));
+        }
         for kernel in kernels {
             let model = Model::new(device.arch(), sms, problem, kernel);
+            // The model does not know the lengths of lists.
+            let most = if kernel.is_sparse() { 1 } else { most_splits(problem, kernel) };
             for packed_heads in packings(problem, kernel) {
                 let tiles = model.tiles(packed_heads);
-                for splits in splits(problem, kernel, model.useful_splits(tiles)) {
+                for splits in 1..=most.min(model.useful_splits(tiles)) {
                     let time = model.microseconds(tiles, splits);
                     if time < MARGIN * least {
                         (least, best) = (time, (*kernel, Self { packed_heads, splits }));
@@ -71,6 +80,28 @@ impl Division {
         packed.tile_numbers(batch, rows).saturating_mul(packed.heads).saturating_mul(self.splits)
     }
 
+    /// How many tiles are sorted by cost together: those whose keys and values fit L2, and at least the
+    /// two rounds that the zigzag pairs.
+    pub fn section_tiles(self, problem: &Problem, kernel: &Build, clusters: usize) -> usize {
+        let Problem { batch, k, v, out, .. } = *problem;
+        let tiles = Self { splits: 1, ..self }.tile_numbers(out, batch, kernel.tile_rows);
+        let row_bytes = (k.head_dim + v.head_dim) * problem.inputs.k.dtype().bytes();
+        let fills = k.all_rows() as f64 * row_bytes as f64 / SECTION_BYTES as f64;
+        let fitting = ((tiles as f64 / fills) as usize).max(2 * clusters);
+        // The end of a section unbalances the zigzag by part of a tile, which few rounds do not hide.
+        let misses_little = fills <= 2.0 || batch * k.heads * SHARERS <= clusters;
+        if fitting >= tiles || (tiles <= FEW_ROUNDS * clusters && misses_little) {
+            return tiles;
+        }
+        if out.batch.is_none() {
+            return fitting;
+        }
+        let heads = batch * out.heads / self.packed_heads;
+        let of_head = tiles / heads;
+        let equal_sections = heads.div_ceil((fitting / of_head).max(1));
+        heads.div_ceil(equal_sections) * of_head
+    }
+
     pub fn arguments(self) -> [(&'static str, Arg<'static>); 3] {
         [
             ("tile_splits", (self.splits as i32).into()),
@@ -87,25 +118,8 @@ fn packings(problem: &Problem, kernel: &Build) -> impl Iterator<Item = usize> + 
     [1].into_iter().chain(most.filter(|_| kernel.exports("packs")))
 }
 
-/// The numbers of splits to choose from.
-fn splits(problem: &Problem, kernel: &Build, useful: usize) -> RangeInclusive<usize> {
+fn most_splits(problem: &Problem, kernel: &Build) -> usize {
     // The kernels count the rows of all partial results together.
     let room = MAX_SPLITS.min(i32::MAX as usize / problem.out.all_rows());
-    match problem.options().splits {
-        _ if !kernel.exports("splits") => 1..=1,
-        Some(asked) => room.min(asked as usize)..=room.min(asked as usize),
-        // The model does not know the lengths of lists.
-        None if kernel.is_sparse() => 1..=1,
-        None => 1..=room.min(useful),
-    }
-}
-
-/// The forward tiles whose keys and values fit a section of L2, or the two rounds that the zigzag
-/// pairs if that is more.
-pub(crate) fn section_tiles(problem: &Problem, kernel: &Build, clusters: u32) -> usize {
-    let Problem { q, k, v, out, .. } = *problem;
-    let bytes =
-        k.all_rows() as f64 * ((q.head_dim + v.head_dim) * problem.inputs.k.dtype().bytes()) as f64;
-    let tiles = (out.tile_numbers(problem.batch, kernel.tile_rows) * out.heads) as f64;
-    ((tiles * SECTION_BYTES as f64 / bytes) as usize).max(2 * clusters as usize)
+    if kernel.exports("splits") { room } else { 1 }
 }

@@ -145,9 +145,7 @@ impl<'a> QueryGradient<'a> {
             ("copies", (copies as i32).into()),
             ("scale", problem.scale.into()),
         ];
-        // While they wait, its CTAs would take the multiprocessors that were left free.
-        let overlaps = finish.exports("overlaps") && problem.options().sm_margin == 0;
-        let order = if overlaps { Order::Overlapping } else { Order::After };
+        let order = if finish.exports("overlaps") { problem.order() } else { Order::After };
         let (ctas, args) = (side.tiles(finish.tile_rows) + joining, [&args[..], &parts].concat());
         // SAFETY: it reaches memory only through tensor maps, which the hardware bounds.
         unsafe { finish.launch_in(order, device, ctas, &args) }

@@ -5,7 +5,7 @@ use tlx_runtime::{Arg, Device, Result, Tensor};
 use crate::Plan;
 use crate::built::Build;
 use crate::checks::{self, refuse};
-use crate::division::{self, Division};
+use crate::division::Division;
 use crate::interleaving::{Interleaving, Sections};
 use crate::problem::{NO_BOUND, Problem, Side};
 
@@ -75,10 +75,8 @@ impl<'a> Schedule<'a> {
                 [tiles, clusters].map(|it| it as usize),
             )
         } else if uneven {
-            Sections {
-                tiles: division::section_tiles(problem, build, clusters).min(tiles as usize),
-                last_tiles: 0,
-            }
+            let tiles = work.division.section_tiles(problem, build, clusters as usize);
+            Sections { tiles: tiles.min(MAX_TILES), last_tiles: 0 }
         } else {
             Sections::default()
         };

@@ -54,7 +54,9 @@ def test_any_finite_scale(any_device: str, scale: float) -> None:
     check(ours, partial(dense, scale=scale, causal=True), q, k, v)
 
 
-@pytest.mark.parametrize(("head_dim", "value_dim"), [(128, 64), (40, 128), (60, 60), (1, 67)])
+@pytest.mark.parametrize(
+    ("head_dim", "value_dim"), [(128, 64), (40, 128), (60, 60), (1, 67), (300, 300)]
+)
 def test_any_head_dims(any_device, head_dim, value_dim):
     shapes = (30, 2, head_dim), (50, 1, head_dim), (50, 1, value_dim)
     q, k, v = (randn(1, *shape, device=any_device) for shape in shapes)

@@ -51,7 +51,7 @@ impl Division {
             return Ok((kernels[0], Self { packed_heads, splits }));
         }
         for kernel in kernels {
-            let model = Model::new(device.arch(), sms, problem, kernel);
+            let model = Model::new(device, sms, problem, kernel);
             // The model does not know the lengths of lists.
             let most = if kernel.is_sparse() { 1 } else { most_splits(problem, kernel) };
             for packed_heads in packings(problem, kernel) {

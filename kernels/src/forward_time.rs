@@ -1,7 +1,7 @@
 //! An estimate of the forward pass's time, from its sizes alone. A jagged side counts with its mean
 //! length.
 
-use tlx_runtime::Arch;
+use tlx_runtime::{Arch, Device};
 
 use crate::Alignment;
 use crate::built::Build;
@@ -13,10 +13,22 @@ use crate::problem::{Problem, Side};
 const SOFTMAX_FLOPS: [f64; 2] = [210.0, 150.0];
 /// The start and end of a tile take as long as this many steps.
 const TILE_STEPS: f64 = 0.75;
-const BYTES_PER_MICROSECOND: f64 = 3e6;
 const LAUNCH_MICROSECONDS: f64 = 2.5;
 /// With this many tiles for each multiprocessor, little is left to gain from splits.
 const ENOUGH_WAVES: f64 = 4.0;
+
+// The bytes that memory gives one multiprocessor in a microsecond, if the card does not say.
+const H100_RATE: f64 = 2.3e4;
+const B200_RATE: f64 = 4.8e4;
+/// The share of its bandwidth that memory gives a copy.
+const SUSTAINED: f64 = 0.89;
+
+/// One multiprocessor's share of the bytes that memory moves in a microsecond.
+pub(crate) fn memory_rate(device: &Device) -> f64 {
+    let of_card = |bytes| SUSTAINED * bytes as f64 / 1e6 / f64::from(device.sm_count());
+    let usual = if device.arch() == Arch::Sm90a { H100_RATE } else { B200_RATE };
+    device.memory_bandwidth().map_or(usual, of_card)
+}
 
 pub(crate) struct Model<'a> {
     problem: &'a Problem<'a>,
@@ -26,6 +38,7 @@ pub(crate) struct Model<'a> {
     queries: f64,
     keys: f64,
     step_microseconds: f64,
+    bytes_per_microsecond: f64,
 }
 
 /// The tiles of one packing, and the steps that they take.
@@ -38,10 +51,15 @@ pub(crate) struct Tiles {
 }
 
 impl<'a> Model<'a> {
-    pub fn new(arch: Arch, sms: usize, problem: &'a Problem<'a>, kernel: &'a Build<'a>) -> Self {
+    pub fn new(
+        device: &Device,
+        sms: usize,
+        problem: &'a Problem<'a>,
+        kernel: &'a Build<'a>,
+    ) -> Self {
         let length = |side: Side| side.rows as f64 / side.batch.map_or(problem.batch, |_| 1) as f64;
         // Of one multiprocessor: measured on Hopper, and estimated for Blackwell.
-        let flops_per_microsecond = if arch == Arch::Sm90a { 7.8e6 } else { 13e6 };
+        let flops_per_microsecond = if device.arch() == Arch::Sm90a { 7.8e6 } else { 13e6 };
         let softmax = SOFTMAX_FLOPS[usize::from(kernel.tile_rows > 128)];
         let flops = 2.0 * (kernel.head_dim + kernel.value_dim) as f64 + softmax;
         let scores = (kernel.tile_rows * kernel.block_rows) as f64;
@@ -52,6 +70,7 @@ impl<'a> Model<'a> {
             queries: length(problem.out),
             keys: length(problem.k),
             step_microseconds: scores * flops / flops_per_microsecond,
+            bytes_per_microsecond: memory_rate(device) * f64::from(device.sm_count()),
         }
     }
 
@@ -102,9 +121,10 @@ impl<'a> Model<'a> {
         let longest = (tiles.most / splits).ceil() + TILE_STEPS;
         let (start, end) = self.seen_keys(0.0, self.queries);
         let read = (end - start) * (batch * k.heads * 2 * (k.head_dim + v.head_dim)) as f64;
-        let pass = (evenly.max(longest) * self.step_microseconds).max(read / BYTES_PER_MICROSECOND);
+        let pass =
+            (evenly.max(longest) * self.step_microseconds).max(read / self.bytes_per_microsecond);
         let merged = (splits + 1.0) * (2 * out.all_rows() * v.head_dim) as f64;
-        let merge = LAUNCH_MICROSECONDS + merged / BYTES_PER_MICROSECOND;
+        let merge = LAUNCH_MICROSECONDS + merged / self.bytes_per_microsecond;
         if splits > 1.0 { pass + merge } else { pass }
     }
 }

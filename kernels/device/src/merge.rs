@@ -48,7 +48,6 @@ struct Rows {
 #[tlx::device]
 impl Rows {
     fn new(extents: Extents, tile: I32) -> Self {
-        export_constant("tile_rows", ROWS);
         let index = (tile * ROWS + arange(ROWS).expand_dims(1)).to::<u32>();
         let [heads, queries] = [extents.heads, extents.queries].map(|it| it.to::<u32>());
         let (token, batch) = (index / heads, index / heads / queries);
@@ -106,15 +105,41 @@ pub fn merge<T: Half>(
     lse: Ptr<f32>,
     extents: Extents,
 ) {
+    export_constant("tile_rows", ROWS);
     export_constant("tile_columns", COLUMNS);
     gdc_wait();
+    unrolled_for(extents.parts, |unrolled| {
+        add_up(parts, (out, out_strides, lse), extents, unrolled)
+    });
+}
+
+/// Runs `body` with the least of 2, 4 and 8 that covers the `parts`. Code that is unrolled has all its
+/// loads in flight at once, but pays for each part that it has room for.
+#[tlx::device]
+fn unrolled_for(parts: I32, body: impl Fn(usize) + Copy) {
+    if parts <= PARTS / 4 {
+        body(PARTS / 4);
+    } else if parts <= PARTS / 2 {
+        body(PARTS / 2);
+    } else {
+        body(PARTS);
+    }
+}
+
+#[tlx::device]
+fn add_up<T: Half>(
+    parts: Parts<T>,
+    (out, out_strides, lse): (Ptr<T>, [I64; 3], Ptr<f32>),
+    extents: Extents,
+    unrolled: usize,
+) {
     let (tile, slice) = div_rem(program_id(0), extents.columns.div_ceil(COLUMNS));
     let (rows, column) = (Rows::new(extents, tile), slice * COLUMNS);
     let (mut max, mut sum) = (full([ROWS, 1], f32::MIN), zeros::<f32>([ROWS, 1]));
     let mut total = zeros::<f32>([ROWS, COLUMNS]);
     for first in (0..extents.parts).step_by(PARTS) {
         let earlier_rows = first.to::<i64>() * extents.rows.to::<i64>();
-        let loaded = Vec::from_iter((0..PARTS).map(|part| {
+        let loaded = Vec::from_iter((0..unrolled).map(|part| {
             let is_given = first + part < extents.parts;
             let out = parts.outs[part] + earlier_rows * extents.columns.to::<i64>();
             let lse = rows.lse(parts.lses[part] + earlier_rows, is_given);
@@ -147,31 +172,39 @@ pub fn merge_backward<T: Half>(
     dlses: [Ptr<f32>; PARTS],
     extents: Extents,
 ) {
+    export_constant("tile_rows", ROWS);
+    let (upstream, gradients) = ((dout, dlse), Parts { outs: douts, lses: dlses });
+    unrolled_for(extents.parts, |unrolled| share(parts, upstream, gradients, extents, unrolled));
+}
+
+#[tlx::device]
+fn share<T: Half>(
+    parts: Parts<T>,
+    (dout, dlse): (Ptr<T>, Ptr<f32>),
+    gradients: Parts<T>,
+    extents: Extents,
+    unrolled: usize,
+) {
     let rows = Rows::new(extents, program_id(0));
     let is_given = |part: usize| extents.parts > part;
-    let lses =
-        std::array::from_fn::<_, PARTS, _>(|part| rows.lse(parts.lses[part], is_given(part)));
+    let lses = Vec::from_iter((0..unrolled).map(|part| rows.lse(parts.lses[part], is_given(part))));
     let dlse = rows.statistics(dlse).load_masked(rows.exist() & !dlse.is_null(), 0.0);
-    let max = lses.into_iter().fold(full([ROWS, 1], f32::MIN), Tile::max);
-    let weights = lses.map(|lse| weight(lse, max));
-    let factor = normaliser(weights.into_iter().fold(zeros([ROWS, 1]), |sum, it| sum + it));
-    let weights = weights.map(|weight| weight * factor);
-    let mut products = [zeros::<f32>([ROWS, 1]); PARTS];
+    let max = lses.iter().fold(full([ROWS, 1], f32::MIN), |max, &lse| max.max(lse));
+    let sum = lses.iter().fold(zeros([ROWS, 1]), |sum, &lse| sum + weight(lse, max));
+    let weights = &Vec::from_iter(lses.iter().map(|&lse| weight(lse, max) * normaliser(sum)));
+    let mut products = vec![zeros::<f32>([ROWS, 1]); unrolled];
     for column in (0..extents.columns).step_by(COLUMNS) {
-        let load = |tensor, is_given| rows.vectors::<T>(tensor, column, is_given).load();
-        let dout = load(dout, val(true)).to::<f32>();
-        let outs = Vec::from_iter((0..PARTS).map(|part| load(parts.outs[part], is_given(part))));
-        for part in 0..PARTS {
-            if is_given(part) {
-                products[part] += (dout * outs[part].to::<f32>()).reduce_sum(1);
-                rows.vectors(douts[part], column, val(true))
-                    .store((dout * weights[part]).to::<T>());
-            }
+        let vectors = |tensor, is_given| rows.vectors::<T>(tensor, column, is_given);
+        let dout = vectors(dout, val(true)).load().to::<f32>();
+        let load = |part: usize| vectors(parts.outs[part], is_given(part)).load();
+        for (part, out) in Vec::from_iter((0..unrolled).map(load)).into_iter().enumerate() {
+            products[part] += (dout * out.to::<f32>()).reduce_sum(1);
+            vectors(gradients.outs[part], is_given(part)).store((dout * weights[part]).to::<T>());
         }
     }
-    let shared = (0..PARTS).fold(dlse, |rest, part| rest - weights[part] * products[part]);
-    for part in 0..PARTS {
-        let gradient = weights[part] * (products[part] + shared);
-        rows.statistics(dlses[part]).store_masked(gradient, rows.exist() & is_given(part));
+    let shared = (0..unrolled).fold(dlse, |rest, part| rest - weights[part] * products[part]);
+    for part in 0..unrolled {
+        let (at, exist) = (rows.statistics(gradients.lses[part]), rows.exist() & is_given(part));
+        at.store_masked(weights[part] * (products[part] + shared), exist);
     }
 }

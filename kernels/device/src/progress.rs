@@ -35,6 +35,7 @@ pub(crate) struct Listener {
     unheard: I32,
 }
 
+#[tlx::device]
 impl Progress {
     pub fn new(is_heard: Bool, turns: Ptr<i32>) -> Self {
         Self { reports: Ring::new(local_alloc([2], 4), 1), is_heard, turns }

@@ -30,12 +30,8 @@ const HEAD_STEPS: [f64; 2] = [0.1, 0.3];
 const ALONE: f64 = 0.7;
 const MOST_PARTS: u32 = 1024;
 
-// Bytes in a microsecond for one multiprocessor: from L2, and from memory if the card does not say.
+/// Bytes in a microsecond from L2, for one multiprocessor.
 const L2_RATE: f64 = 4e4;
-const H100_RATE: f64 = 2.3e4;
-const B200_RATE: f64 = 4.8e4;
-/// The share of its bandwidth that memory gives a copy.
-const SUSTAINED: f64 = 0.89;
 
 /// How much longer the general kernels take over memory.
 const GENERAL_TRAFFIC: f64 = 1.1;
@@ -98,12 +94,10 @@ impl<'a> Model<'a> {
         let knows_queries = out.batch.is_some() || (k.batch.is_none() && out.rows <= k.rows);
         let keys = Lengths::of(k, batch, hint);
         let is_hopper = device.arch() == Arch::Sm90a;
-        let of_card = |bytes| SUSTAINED * bytes as f64 / 1e6 / f64::from(device.sm_count());
-        let usual_rate = if is_hopper { H100_RATE } else { B200_RATE };
         Ok(Self {
             problem,
             is_hopper,
-            memory_rate: device.memory_bandwidth().map_or(usual_rate, of_card),
+            memory_rate: forward_time::memory_rate(device),
             sms: checks::multiprocessors(device, options.sm_margin)?.into(),
             knows_lengths: knows_keys && knows_queries && out.all_rows() > 0 && k.all_rows() > 0,
             longest_keys: keys.longest as usize,
@@ -147,7 +141,7 @@ impl<'a> Model<'a> {
         let problem = self.problem;
         let (kernel, division) =
             Division::choose(device, problem, &[problem.forward_kernel(device)?])?;
-        let model = forward_time::Model::new(device.arch(), self.sms as usize, problem, &kernel);
+        let model = forward_time::Model::new(device, self.sms as usize, problem, &kernel);
         // That model is of sequences of the mean length.
         let time = model.microseconds(model.tiles(division.packed_heads), division.splits);
         let time = FEW_STEPS * time * self.keys.met() / self.keys.mean;

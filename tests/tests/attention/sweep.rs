@@ -22,7 +22,8 @@ pub struct Extents {
     /// Many lengths are next to a multiple of this.
     pub unit: usize,
     pub longest: usize,
-    pub head_dim: usize,
+    /// Four usual ones, and the bound of all others.
+    pub head_dims: [usize; 5],
 }
 
 fn random_problems(target: Target) {
@@ -55,7 +56,12 @@ fn check_seed(target: Target, seed: u64) {
     let mut random = StdRng::seed_from_u64(seed);
     crate::teams::check_seed(target, seed);
     let size = if target == Target::Gpu { 3 } else { 1 };
-    let extents = Extents { batch: 2 + size, unit: 64, longest: 300 * size, head_dim: 256 };
+    let extents = Extents {
+        batch: 2 + size,
+        unit: 64,
+        longest: 300 * size,
+        head_dims: [64, 128, 128, 256, 320],
+    };
     let problem = draw_problem(&mut random, extents);
     let device = target.device_with(seed, random.random_range(1..=5));
     let mut runs = ways(&device);
@@ -103,8 +109,9 @@ pub fn draw_problem(random: &mut StdRng, size: Extents) -> Problem {
 
     let (kv_heads, group) =
         *[(1, 1), (2, 1), (1, 2), (1, 3), (2, 2), (1, 7)].choose(random).unwrap();
-    let head_dim = *[64, 128, 128, 256, 8 * random.random_range(1..=40)].choose(random).unwrap();
-    let head_dim = (head_dim * size.head_dim / 256).next_multiple_of(8);
+    let mut head_dims = size.head_dims;
+    head_dims[4] = 8 * random.random_range(1..=head_dims[4] / 8);
+    let head_dim = *head_dims.choose(random).unwrap();
     let precision = if random.random() { Precision::Bf16 } else { Precision::F16 };
     let heads = [kv_heads * group, kv_heads, head_dim];
     let problem = laid_out(layout, precision, heads, [batch, q_len, k_len]);

@@ -54,7 +54,10 @@ pub fn check_seed(target: Target, seed: u64) {
     let random = &mut StdRng::seed_from_u64(seed);
     let batch = if target == Target::Gpu { 40 } else { 7 };
     let longest = *[20, 60, 130].choose(random).unwrap();
-    let problem = draw_problem(random, Extents { batch, unit: 16, longest, head_dim: 128 });
+    let problem = draw_problem(
+        random,
+        Extents { batch, unit: 16, longest, head_dims: [32, 64, 64, 128, 128] },
+    );
     let device = target.device_with(seed, random.random_range(1..=3));
     let run = by_teams(&device, &problem, random.random_range(0..12));
     let (strided, allocates) = (random.random(), random.random());

@@ -117,7 +117,8 @@ struct Keys<T: Half> {
 #[tlx::kernel]
 pub fn finish<T: Half>(config: &RowsConfig, queries: Queries<T>) {
     await_pipeline();
-    queries.round(config, local_alloc(config.tile(), 1));
+    let sums = local_alloc(config.tile(), 1);
+    queries.round(config, sums);
 }
 
 /// [`finish`], with further CTAs in front. Two for each `key_tile_rows` of each head add up the parts of

@@ -65,7 +65,6 @@ impl HopperConfig {
         let (warpgroups, keys, stages, staged_columns) = match (head_dim, value_dim) {
             (..=32, ..=32) => (3, 128, [4, 4], value_dim),
             (..=64, ..=64) => (3, 96, [4, 4], value_dim),
-            (..=96, ..=96) => (2, 128, [3, 3], value_dim),
             (..=128, ..=128) => (2, 128, [2, 2], value_dim),
             (..=192, ..=128) => (2, 96, [2, 2], value_dim),
             (..=160, ..=160) => (2, 96, [2, 2], value_dim),
@@ -76,7 +75,7 @@ impl HopperConfig {
         Self {
             head_dim,
             value_dim,
-            padding: 32,
+            padding: if (65..128).contains(&head_dim) { 64 } else { 32 },
             warpgroups,
             keys,
             stages,

@@ -104,7 +104,9 @@ impl Tiles {
         }
         // Without a bound, the expected longest of lengths that are cut at random.
         let bound = problem.options().longest_keys.map(|it| it as f64);
-        let longest = bound.unwrap_or(rows / batch * (1.0 + batch.ln())).clamp(rows / batch, rows);
+        // One that is below the mean is a placeholder.
+        let bound = bound.filter(|&bound| bound >= rows / batch);
+        let longest = bound.unwrap_or(rows / batch * (1.0 + batch.ln())).min(rows);
         let (long, others) =
             (of(1.0, longest), of(batch - 1.0, (rows - longest) / (batch - 1.0).max(1.0)));
         Self { tiles: long.tiles + others.tiles, blocks: long.blocks + others.blocks, ..long }

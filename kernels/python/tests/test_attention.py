@@ -189,8 +189,10 @@ def test_nested_tensors(any_device: str) -> None:
     check(ours, jagged(partial(dense, causal=True), QUERIES, KEYS), q, k, v)
 
     with_gaps = nest(k, k_offsets, torch.tensor([9, 5, 100], device=any_device))
-    out = tlx.flash_attn_func(q[None, :7].expand(3, -1, -1, -1), with_gaps, with_gaps)
-    assert torch.equal(out[2:], tlx.flash_attn_func(q[None, :7], k[None, 40:140], k[None, 40:140]))
+    with tlx.tuning(splits=1):
+        out = tlx.flash_attn_func(q[None, :7].expand(3, -1, -1, -1), with_gaps, with_gaps)
+        alone = tlx.flash_attn_func(q[None, :7], k[None, 40:140], k[None, 40:140])
+    assert torch.equal(out[2:], alone)
 
 
 @pytest.mark.parametrize(
@@ -280,6 +282,7 @@ def test_gpu_a_compilers_graph_keeps_no_plan(is_sparse: bool) -> None:
     x = randn(1000, 2, 128, device="cuda").detach()
     for split in (10, 20, 30, 990, 500):
         offsets = [0, split, 1000]
-        with tlx.tuning(plan=tlx.make_plan(x, x, offsets, offsets)):
+        with tlx.tuning(plan=tlx.make_plan(x, x, offsets, offsets), splits=1):
             found = compiled(x, int32(offsets, "cuda")).clone()
-        assert torch.equal(found, attend(x, int32(offsets, "cuda")))
+        with tlx.tuning(splits=1):
+            assert torch.equal(found, attend(x, int32(offsets, "cuda")))

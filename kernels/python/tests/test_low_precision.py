@@ -226,8 +226,9 @@ def test_no_sequence_reaches_another(kernel: tuple[Attend, str]) -> None:
         x[:5], x[5:20], x[153:170], x[170:] = torch.nan, 1e30, torch.inf, torch.nan
         x.requires_grad_(attend is mxfp8_attention)
     offsets = int32([3, 20, 153, 190], device)
-    out = attend(*inputs, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
-    alone = attend(*(x[None, 20:153] for x in inputs))[0]
+    with tlx_kernels.tuning(splits=1):
+        out = attend(*inputs, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
+        alone = attend(*(x[None, 20:153] for x in inputs))[0]
     assert out[20:153].equal(alone)
     assert not out[:3].any()
     assert not out[190:].any()

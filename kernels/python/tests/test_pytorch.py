@@ -216,7 +216,8 @@ def test_gpu_graphs_replay_with_new_data_and_offsets() -> None:
 @needs_gpu
 def test_gpu_scratch_comes_from_torch_and_no_call_waits() -> None:
     q, k, v = (randn(1, 4096, 8, 128, device="cuda") for _ in "qkv")
-    out, used = tlx.flash_attn_func(q, k, v), int32([100], "cuda")
+    with tlx.tuning(splits=1):
+        out, used = tlx.flash_attn_func(q, k, v), int32([100], "cuda")
     torch.autograd.grad(out, (q, k, v), out, retain_graph=True)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()

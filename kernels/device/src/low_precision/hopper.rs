@@ -141,7 +141,7 @@ pub fn hopper_fp8<T: Fp8 + Factor, V: Variant>(
         transposition: Transposition::new(values, transposed, transposers),
         outputs: local_alloc([WARPGROUP_ROWS, head_dim], warpgroups),
     };
-    export_constant("waits", true);
+    export_constant("overlaps", true);
     async_tasks(|| {
         let helper = |name| async_task(name).registers(config.spare_registers);
         helper("schedule").warps(1).run(|| {

@@ -18,8 +18,10 @@ const MARGIN: f64 = 0.98;
 /// The part of L2 that the keys and values of the heads in use may fill.
 const SECTION_BYTES: usize = 24 << 20;
 /// This many CTAs that read the same keys at once need no more of L2 to keep up.
-const SHARERS: usize = 4;
+const SHARERS: usize = 8;
 const FEW_ROUNDS: usize = 12;
+/// Sections that have this share of some pairs of rounds end with them for long enough.
+const IN_STEP: f64 = 0.96;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Division {
@@ -98,6 +100,10 @@ impl Division {
         }
         let heads = batch * out.heads / self.packed_heads;
         let of_head = tiles / heads;
+        let pairs = fitting - fitting % (2 * clusters);
+        if (pairs - pairs % of_head) as f64 >= IN_STEP * pairs as f64 {
+            return pairs;
+        }
         let equal_sections = heads.div_ceil((fitting / of_head).max(1));
         heads.div_ceil(equal_sections) * of_head
     }

@@ -68,7 +68,7 @@ impl HopperConfig {
             queries_in_registers: true,
             transposers: 2,
             spare_registers,
-            summed_keys: 1024,
+            summed_keys: 512,
         }
     }
 

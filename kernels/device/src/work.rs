@@ -122,8 +122,8 @@ impl Work {
         span
     }
 
-    /// The head of one of the tile's rows, counted from that of `out`, and its query, counted from
-    /// `first`.
+    /// The head of one of the tile's rows, counted from `out`'s, and its query, counted from `first`.
+    #[allow(clippy::erasing_op, reason = "it gives a zero of the row's own shape")]
     pub fn locate<K: Kind<With<Scalar> = K> + Kind<With<K> = K>>(
         self,
         row: Value<i32, K>,

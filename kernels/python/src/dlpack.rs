@@ -100,8 +100,8 @@ impl Layout {
         let found = unsafe { found.assume_init() };
         let rank @ ..=MAX_RANK = found.rank as usize else { return Ok(None) };
         let [shape, strides] = [found.shape, found.strides].map(|numbers| {
-            // SAFETY: each has a number for each axis, until Python runs again.
             array::from_fn(
+                // SAFETY: each has a number for each axis, until Python runs again.
                 |axis| if axis < rank { (unsafe { *numbers.add(axis) }) as usize } else { 0 },
             )
         });

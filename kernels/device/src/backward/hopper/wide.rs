@@ -347,7 +347,7 @@ impl<T: Half> Share<T> {
 impl<T: Half> Keys<T> {
     fn release(self) {
         self.k.release();
-        self.v.map(FullSlot::release);
+        self.v.into_iter().for_each(FullSlot::release);
     }
 }
 

@@ -3,10 +3,9 @@
 
 use tlx_runtime::Arch;
 
-use crate::Alignment;
 use crate::built::Build;
 use crate::interleaving::Interleaving;
-use crate::problem::{NO_BOUND, Problem};
+use crate::problem::Problem;
 
 /// The arithmetic between the products takes as long, for one score, as this many of their operations.
 const SOFTMAX_FLOPS: f64 = 330.0;
@@ -80,7 +79,7 @@ impl<'a> Model<'a> {
         let step_bytes = kernel.block_rows as f64 * row_bytes(problem);
         let between =
             (lag * clusters * step_bytes).min(problem.out.all_rows() as f64 * row_bytes(problem));
-        let missed = if is_masked(problem) { (1.0 - L2_BYTES / between).max(0.0) } else { 0.0 };
+        let missed = if problem.is_masked() { (1.0 - L2_BYTES / between).max(0.0) } else { 0.0 };
         let reloaded = missed * waves * mean * clusters * step_bytes;
         let waits = if problem.options().deterministic { TURN_WAITS / lag * products } else { 0.0 };
 
@@ -117,8 +116,7 @@ impl Tiles {
         let Problem { batch, out, k, window: (left, right), .. } = *problem;
         let share = k.batch.map_or(keys / k.rows as f64, |_| 1.0 / batch as f64);
         let queries = out.rows as f64 * problem.options().q_offsets.map_or(1.0, |_| share);
-        let is_top_left = problem.options().alignment == Alignment::TopLeft;
-        let shift = if is_top_left { 0.0 } else { keys - queries };
+        let shift = problem.shift(queries, keys);
         let (rows, block) = (kernel.tile_rows as f64, kernel.block_rows as f64);
         let tiles = (keys / rows).ceil().max(1.0);
         let blocks = [0.0, 0.25, 0.5, 0.75, 1.0].map(|at| {
@@ -135,10 +133,6 @@ impl Tiles {
             most: blocks.into_iter().reduce(f64::max).unwrap_or(1.0),
         }
     }
-}
-
-pub(crate) fn is_masked(problem: &Problem) -> bool {
-    problem.window != (NO_BOUND, NO_BOUND)
 }
 
 /// A query's Q, dO and sums of dQ.

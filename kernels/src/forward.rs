@@ -1,6 +1,6 @@
 //! The forward pass.
 
-use tlx_runtime::{Arg, Device, Order, Result, Tensor};
+use tlx_runtime::{Arg, Device, Result, Tensor};
 
 use crate::built::Build;
 use crate::division::Division;
@@ -172,8 +172,7 @@ impl<'a> Pass<'a> {
         args.extend(self.schedule.arguments(scratch.part(COUNTER)?));
         args.extend(self.division.arguments());
         args.extend([("q_chunks", queries), ("out_chunks", out)]);
-        let order =
-            if self.kernel.exports("overlaps") { self.problem.order() } else { Order::After };
+        let order = self.problem.order_of(&self.kernel);
         // SAFETY: the tensors have the extents that the counts describe, the kernel clamps the offsets
         // and lengths to those, and the plan fits.
         unsafe { self.kernel.launch_in(order, self.device, self.schedule.ctas, &args) }

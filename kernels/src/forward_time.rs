@@ -3,7 +3,6 @@
 
 use tlx_runtime::{Arch, Device};
 
-use crate::Alignment;
 use crate::built::Build;
 use crate::division::CHUNK;
 use crate::problem::{Problem, Side};
@@ -95,8 +94,7 @@ impl<'a> Model<'a> {
 
     /// The keys that the window shows the queries from `first` to `end`.
     fn seen_keys(&self, first: f64, end: f64) -> (f64, f64) {
-        let is_top_left = self.problem.options().alignment == Alignment::TopLeft;
-        let shift = if is_top_left { 0.0 } else { self.keys - self.queries };
+        let shift = self.problem.shift(self.queries, self.keys);
         let (left, right) = self.problem.window;
         let start = (first + shift - f64::from(left)).max(0.0);
         (start, (end + shift + f64::from(right)).min(self.keys).max(start))

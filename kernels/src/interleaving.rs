@@ -3,7 +3,7 @@
 use tlx_runtime::{Arg, Device, Result};
 
 use crate::Scheduler;
-use crate::backward_time::{Model, is_masked, row_bytes};
+use crate::backward_time::{Model, row_bytes};
 use crate::built::Build;
 use crate::checks;
 use crate::problem::{MAX_COUNT, Problem};
@@ -95,10 +95,10 @@ impl Interleaving {
         let even = EVEN_WAVES * clusters;
         if problem.options().deterministic {
             // The tiles of a head start far enough apart that each finds its first turn passed.
-            let tiles = if is_masked(problem) { even + clusters } else { even };
+            let tiles = if problem.is_masked() { even + clusters } else { even };
             return Sections { tiles, last_tiles: tiles };
         }
-        if !is_masked(problem) && problem.k.batch.is_some() {
+        if !problem.is_masked() && problem.k.batch.is_some() {
             return Sections::default();
         }
         if scheduler == Scheduler::Zigzag {

@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 
 use tlx_runtime::{Buffer, Device, Result, Tensor};
 
+use crate::Attention;
 use crate::checks::{self, refuse};
 use crate::offsets::Sequences;
 use crate::problem::{MAX_COUNT, Problem};
-use crate::{Alignment, Attention};
 
 /// A tile's cost is the number of blocks of this many keys that it visits.
 const BLOCK_KEYS: i64 = 128;
@@ -86,8 +86,7 @@ impl Attention<'_> {
 }
 
 fn cost(problem: &Problem, [first, end]: [usize; 2], q_len: usize, k_len: usize) -> i64 {
-    let top_left = problem.options().alignment == Alignment::TopLeft;
-    let shift = if top_left { 0 } else { k_len as i64 - q_len as i64 };
+    let shift = problem.shift(q_len as i64, k_len as i64);
     let (left, right) = problem.window;
     let first_key = (first as i64 + shift - i64::from(left)).max(0);
     let last_key = (end as i64 + shift + i64::from(right)).min(k_len as i64) - 1;

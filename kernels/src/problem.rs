@@ -1,8 +1,11 @@
 //! The sizes and mask of an attention problem, read from its tensors, and their launch arguments.
 
+use std::ops::Sub;
+
 use tlx_runtime::{Arg, Device, Dtype, Order, Result, Tensor};
 
 use crate::attention::Options;
+use crate::built::Build;
 use crate::checks::{self, Named, refuse};
 use crate::scales::Scales;
 use crate::sign::Sign;
@@ -148,6 +151,20 @@ impl<'a> Problem<'a> {
 
     pub fn options(&self) -> &'a Options<'a> {
         &self.inputs.options
+    }
+
+    /// Query `i` of a sequence of these lengths stands at key `i + shift`.
+    pub fn shift<N: Default + Sub<Output = N>>(&self, queries: N, keys: N) -> N {
+        if self.options().alignment == Alignment::TopLeft { N::default() } else { keys - queries }
+    }
+
+    pub fn is_masked(&self) -> bool {
+        self.window != (NO_BOUND, NO_BOUND)
+    }
+
+    /// When `kernel` may start. Only one that exports `overlaps` waits for the kernel before it.
+    pub fn order_of(&self, kernel: &Build) -> Order {
+        if kernel.exports("overlaps") { self.order() } else { Order::After }
     }
 
     pub fn order(&self) -> Order {

@@ -1,7 +1,7 @@
 //! How `dq` gets from the backward kernel's tiles to its tensor.
 
 use tlx_catalogue::Role;
-use tlx_runtime::{Arg, Device, Order, Result, Tensor};
+use tlx_runtime::{Arg, Device, Result, Tensor};
 
 use crate::built::Build;
 use crate::checks::refuse;
@@ -145,7 +145,7 @@ impl<'a> QueryGradient<'a> {
             ("copies", (copies as i32).into()),
             ("scale", problem.scale.into()),
         ];
-        let order = if finish.exports("overlaps") { problem.order() } else { Order::After };
+        let order = problem.order_of(&finish);
         let (ctas, args) = (side.tiles(finish.tile_rows) + joining, [&args[..], &parts].concat());
         // SAFETY: it reaches memory only through tensor maps, which the hardware bounds.
         unsafe { finish.launch_in(order, device, ctas, &args) }

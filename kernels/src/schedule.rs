@@ -65,7 +65,7 @@ impl<'a> Schedule<'a> {
             Scheduler::LaunchControl => tiles,
             _ => clusters.min(tiles),
         };
-        let uneven = problem.window != (NO_BOUND, NO_BOUND) || batch.is_none();
+        let uneven = problem.is_masked() || batch.is_none();
         let sections = if work.is_backward {
             let interleaving = Interleaving::new(problem, build, work.division.splits);
             interleaving.sections(

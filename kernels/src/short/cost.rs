@@ -6,7 +6,6 @@
 
 use tlx_runtime::{Arch, Device, Result};
 
-use crate::Alignment;
 use crate::built::Build;
 use crate::checks;
 use crate::contract::size;
@@ -179,8 +178,7 @@ impl<'a> Model<'a> {
     /// How many of these `keys` the window shows the middle `rows` of a sequence's queries.
     fn seen(&self, keys: f64, rows: f64) -> f64 {
         let queries = self.queries.mean * keys / self.keys.mean.max(1.0);
-        let is_top_left = self.problem.options().alignment == Alignment::TopLeft;
-        let middle = if is_top_left { queries / 2.0 } else { keys - queries / 2.0 };
+        let middle = queries / 2.0 + self.problem.shift(queries, keys);
         let [left, right] =
             <[i32; 2]>::from(self.problem.window).map(|it| f64::from(it) + rows / 2.0);
         ((middle + right).min(keys) - (middle - left).max(0.0)).max(0.0)

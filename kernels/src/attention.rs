@@ -199,7 +199,7 @@ impl<'a> Attention<'a> {
     }
 
     /// Has 1 or 2 CTAs work on each tile of the forward pass. By default the planner takes 2 where that is
-    /// faster. Only Blackwell has them, at head dims from 72 to 256, without [`Scheduler::Counter`], a
+    /// faster. Only Blackwell has them, at head dims up to 256, without [`Scheduler::Counter`], a
     /// built-in option for the scores, a mask, blocks or FP8.
     pub fn forward_ctas(mut self, ctas: u32) -> Self {
         self.options.forward_ctas = Some(ctas);

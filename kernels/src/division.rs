@@ -44,9 +44,7 @@ impl Division {
     pub fn choose<'a>(device: &Device, problem: &'a Problem<'a>) -> Result<Choice<'a>> {
         let usual = problem.forward_kernel(device)?;
         let mut others = problem.other_tiles(device, &usual)?;
-        let options = problem.options();
-        let is_free = options.forward_ctas.or(options.splits).is_none() && options.plan.is_none();
-        if let Some(ctas) = problem.tuned(device, &usual)?.ctas.filter(|_| is_free) {
+        if let Some(ctas) = problem.tuned(device, &usual)?.ctas {
             others.retain(|other| other.cluster == ctas);
             if let (2, &[pair]) = (ctas, &others[..]) {
                 return Self::among(device, problem, (pair, &[]));

@@ -59,12 +59,12 @@ pub fn tuning_file(device: &Device) -> Option<PathBuf> {
 impl Problem<'_> {
     /// The choices for the pass that `kernel` could run.
     pub(crate) fn tuned(&self, device: &Device, kernel: &Build) -> Result<Choices> {
-        let is_plain = kernel.key().is_some_and(|key| {
-            key.variant.is_none() && !key.is_sparse && key.scaling == Scaling::None
-        });
+        let options = self.options();
+        let is_measured =
+            kernel.key().is_some_and(|key| !key.is_sparse && key.scaling == Scaling::None);
         let fills = self.out.all_rows() >= FILLING_ROWS * device.sm_count() as usize;
-        let is_usual = self.window.0 == NO_BOUND && !self.options().deterministic;
-        if !(is_plain && kernel.role.is_pass() && fills && is_usual) {
+        let is_usual = self.window.0 == NO_BOUND && !options.deterministic;
+        if !(is_measured && kernel.role.is_pass() && fills && is_usual) {
             return Ok(Choices::default());
         }
         let kind = Kind {
@@ -74,7 +74,10 @@ impl Problem<'_> {
             is_jagged: self.k.batch.is_none(),
         };
         let mean = |side: Side| side.all_rows() as f64 / (side.heads * self.batch) as f64;
-        Ok(nearest(&cases(device)?, kind, [self.out, self.k].map(mean)))
+        let choices = nearest(&cases(device)?, kind, [self.out, self.k].map(mean));
+        // A caller's `splits` promise bits that do not depend on the batch, and a plan has its own tiles.
+        let is_free = options.splits.is_none() && options.plan.is_none();
+        Ok(Choices { ctas: choices.ctas.filter(|_| is_free), ..choices })
     }
 }
 

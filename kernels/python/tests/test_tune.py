@@ -23,7 +23,8 @@ PASSES = """
 import torch, tlx_kernels
 with tlx_kernels.simulate("sm_100a", sm_count=2):
     q = torch.randn(1, 512, 1, 128).bfloat16().requires_grad_()
-    tlx_kernels.flash_attn_func(q, q, q, causal=True).sum().backward()
+    with tlx_kernels.tuning(splits=SPLITS):
+        tlx_kernels.flash_attn_func(q, q, q, causal=True).sum().backward()
     print(*(it.name for it in tlx_kernels._native.shipped_kernels(q) if it.has_run))
 """
 
@@ -45,24 +46,31 @@ def test_a_choice_must_win_twice(monkeypatch, again, choices):
     assert "ModuleNotFoundError" in row(result)
 
 
-def test_a_later_process_follows_the_file(monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("splits", "passes"), [(None, ["forward_pair", "backward"]), (1, ["forward", "backward_pair"])]
+)
+def test_a_later_process_follows_the_file_unless_bits_are_fixed(
+    monkeypatch, tmp_path, splits, passes
+):
     monkeypatch.setenv("TLX_TUNED", str(tmp_path / "new"))
     with tlx_kernels.simulate("sm_100a", sm_count=2):
         path = _native.tuning_file(torch.empty(1))
     case = Case((128, 128), is_causal=True, is_jagged=False, tokens=512, batch=1, heads=1)
     choices = {False: {"ctas": 2, "scheduler": "zigzag"}, True: {"ctas": 1, "scheduler": "counter"}}
     write_tuning_file(path, [_contest.Result(case, *it, 2, 1, {}) for it in choices.items()])
-    ran = subprocess.check_output([sys.executable, "-c", PASSES], text=True).split()
-    assert {"attention_forward_pair_bf16_d128", "attention_backward_bf16_d128"} <= set(ran)
+    program = PASSES.replace("SPLITS", str(splits))
+    ran = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert {f"attention_{it}_bf16_d128" for it in passes} <= set(ran)
 
 
-def test_an_unfit_file_is_named(monkeypatch, tmp_path):
+@pytest.mark.parametrize("softcap", [0.0, 30.0])
+def test_an_unfit_file_is_named(monkeypatch, tmp_path, softcap):
     monkeypatch.setenv("TLX_TUNED", str(tmp_path))
     (tmp_path / "sm_100a-7.json").write_text(json.dumps({"version": 9, "cases": None}))
     q = torch.randn(1, 2048, 1, 128).bfloat16()
     refusal = pytest.raises(ValueError, match=r"sm_100a-7\.json is unfit: it has version 9")
     with tlx_kernels.simulate("sm_100a", sm_count=7), refusal:
-        tlx_kernels.flash_attn_func(q, q, q)
+        tlx_kernels.flash_attn_func(q, q, q, softcap=softcap)
 
 
 @needs_gpu

@@ -216,6 +216,9 @@ impl<'c> Lowering<'_, 'c> {
                 self.cast(self.cast(x, from, Dtype::F32), Dtype::F32, to)
             }
             (true, true) => convert(Arithmetic::FPTrunc),
+            // `cvt` saturates by itself, where LLVM would add three comparisons.
+            (true, false) if to == Dtype::I32 => e.call("nvvm.f2i.rz", e.ty(to), &[x]),
+            (true, false) if to == Dtype::U32 => e.call("nvvm.f2ui.rz", e.ty(to), &[x]),
             (true, false) => {
                 let sign = if to.is_signed_integer() { 's' } else { 'u' };
                 e.call(&format!("fpto{sign}i.sat.{}.f32", mangled(to)), e.ty(to), &[x])

@@ -72,7 +72,17 @@ impl<V: Variant> Mask<V> {
 
     /// Whether the window hides scores at the start of a block of `width` columns, and at its end.
     pub fn hides(self, block: I32, width: usize) -> [Bool; 2] {
-        let (start, last) = (block * width, self.last());
+        self.hides_from(block * width, width)
+    }
+
+    /// Whether anything may hide a score in `width` columns, from `column` on.
+    pub fn may_hide(self, column: I32, width: usize) -> Bool {
+        let [start, end] = self.hides_from(column, width);
+        start | end | (self.rules.features.transforms || self.rules.features.masks)
+    }
+
+    fn hides_from(self, start: I32, width: usize) -> [Bool; 2] {
+        let last = self.last();
         let mut end = self.columns(self.first).end.min(self.extents().1);
         if self.rules.cut.pass == Pass::Backward {
             end = select(last < self.extents().0, end, 0);

@@ -29,14 +29,15 @@ impl Normaliser {
     pub fn start<V: Variant>(rules: Rules<V>, scores: Tile<f32>) -> (Self, Tile<f32>) {
         let mut fresh = Self::new(rules, scores.shape()[0]);
         fresh.softmax.iter_mut().for_each(|softmax| softmax.cover(scores));
-        let probs = fresh.weights(rules, scores, Tile::exp2);
+        let probs = fresh.weights(rules, (scores, || val(true)), Tile::exp2);
         (fresh, probs)
     }
 
+    /// `hides` tells whether any of the `scores` may be hidden.
     fn weights<V: Variant>(
         &mut self,
         rules: Rules<V>,
-        scores: Tile<f32>,
+        (scores, hides): (Tile<f32>, impl Fn() -> Bool),
         exp2: impl Fn(Tile<f32>) -> Tile<f32>,
     ) -> Tile<f32> {
         let Some(softmax) = &mut self.softmax else { return scores };
@@ -45,9 +46,17 @@ impl Normaliser {
         }
         // A difference from `one` would magnify the error of any cheaper `exp2`.
         let (powers, one) = (softmax.powers(scores), softmax.power_of_zero().exp2());
-        let (weights, shares) = rules.variant.normalise(powers.exp2(), one).expect("it normalises");
-        softmax.add(select(is_hidden(powers), 0.0, shares));
-        select(is_hidden(powers), 0.0, weights)
+        let both = || rules.variant.normalise(powers.exp2(), one).expect("it normalises");
+        let softmax = &mut *softmax;
+        if hides() {
+            let (weights, shares) = both();
+            softmax.add(select(is_hidden(powers), 0.0, shares));
+            select(is_hidden(powers), 0.0, weights)
+        } else {
+            let (weights, shares) = both();
+            softmax.add(shares);
+            weights
+        }
     }
 
     pub fn raise(&mut self, scores: Tile<f32>, slack: f32) -> Tile<f32> {
@@ -64,7 +73,8 @@ impl Normaliser {
         scores: Tile<f32>,
         exp2: impl Fn(Tile<f32>) -> Tile<f32>,
     ) -> Tile<f32> {
-        let probs = self.weights(mask.rules, scores, exp2);
+        let hides = || mask.may_hide(column, scores.shape()[1]);
+        let probs = self.weights(mask.rules, (scores, hides), exp2);
         mask.rules.features.registers().settles_sums.then(|| self.settle_sums());
         mask.drop_out_unscaled(probs, column)
     }

@@ -162,6 +162,7 @@ def test_absorbed_mla(device, heads):
         ([700, 0, 9], 1, 128, 64, {}),
         ([150, 70], 5, 16, 1, {"causal": True}),
         ([300, 2, 64], [3, 0, 1], 40, 16, {"causal": True, "window": (100, 0)}),
+        ([300, 2, 64], [3, 0, 1], 40, 32, {"causal": True, "window": (100, 0)}),
         ([2100, 5], 1, 24, 256, {"batch_invariant": True}),
         ([90], 1, 32, 64, {"softcap": 30.0}),
     ],

@@ -5,12 +5,13 @@ use tlx_runtime::{Arg, Device, Result, Tensor};
 
 use super::Cache;
 use super::arguments::vectors;
+use crate::Attention;
 use crate::built::Build;
 use crate::checks::{self, refuse};
 use crate::contract::size;
 use crate::division::{self, Division};
 use crate::library::{SHIPPED, Wanted};
-use crate::problem::{MAX_COUNT, NO_BOUND, Problem};
+use crate::problem::{MAX_COUNT, NO_BOUND, Problem, heads_first, stand_in};
 
 /// The most CTAs of a gang, and the share of the multiprocessors that whole gangs must use.
 const LARGEST_GANG: usize = 16;
@@ -148,7 +149,8 @@ impl<'a> Decode<'a> {
         };
         let [_, packed_heads, reciprocal] =
             Division { packed_heads: self.packed_heads, splits: 1 }.arguments();
-        let mut args = cache.arguments(device, problem, prefix.map_or(0, |it| it.0))?;
+        let skipped = prefix.map_or(0, |it| it.0);
+        let mut args = cache.arguments(device, problem, skipped)?;
         args.extend([
             ("balance_packed_heads", packed_heads.1),
             ("balance_packed_reciprocal", reciprocal.1),
@@ -177,11 +179,28 @@ impl<'a> Decode<'a> {
                 .concat(),
         );
         args.extend(scores.arguments(&self.kernel, &[])?);
+        if let Some(rows) = size(self.kernel.bundle, "box_rows") {
+            args.extend(boxes(problem, cache, skipped, rows)?);
+        }
         let ctas = self.sms - self.sms % self.gang;
         // SAFETY: the tensors have the extents that the counts describe, the kernel checks each length,
         // row and page against those, and the scratch has the size that it asked for.
         unsafe { self.kernel.launch_in(problem.order(), device, ctas as u32, &args) }
     }
+}
+
+/// The arguments of a kernel that copies runs of `rows` keys by TMA, where each lies in one page.
+fn boxes<'a>(
+    problem: &Problem<'a>,
+    cache: &Cache,
+    skipped: usize,
+    rows: usize,
+) -> Result<[(&'static str, Arg<'a>); 3]> {
+    let Attention { q, k, v, .. } = *problem.inputs;
+    let is_aligned = || cache.k_starts.is_none() && skipped.is_multiple_of(rows);
+    let fit = cache.table.is_none() || k.shape()[1].is_multiple_of(rows) && is_aligned();
+    let [k, v] = [k, v].map(|pool| if pool.is_empty() { stand_in(q) } else { heads_first(pool) });
+    Ok([("pools0", k?.into()), ("pools1", v?.into()), ("has_whole_boxes", fit.into())])
 }
 
 fn constant(kernel: &Build, name: &str) -> usize {

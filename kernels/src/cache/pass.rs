@@ -61,7 +61,8 @@ impl<'a> Cached<'a> {
         // A build may lack the kernel.
         let Ok(own) = new(Cache::dense()) else { return Ok(None) };
         let time = model.decode(&own.decode.kernel, own.decode.packed_heads);
-        Ok((time < Division::choose(device, problem)?.microseconds).then_some(own))
+        let general = model.general_forward(Division::choose(device, problem)?.microseconds);
+        Ok((time < general).then_some(own))
     }
 
     fn new(device: &'a Device, problem: &'a Problem<'a>, cache: Cache<'a>) -> Result<Self> {

@@ -54,14 +54,27 @@ pub(crate) struct Stream {
 pub(crate) struct Block {
     head: I32,
     runs: Vec<Cells>,
+    /// Whether none of its keys is left out.
+    is_whole: Bool,
     /// Whether a page of it is not one of the pool's.
-    is_lost: Bool,
+    pub is_lost: Bool,
 }
 
 impl Block {
     /// Where some of its `cells` start in a `pool`, or -1.
     fn starts<C: Element>(&self, pool: Vectors<C>, cells: Cells) -> Tile<i64> {
         select(cells.is_found, pool.starts(cells.page, cells.cell, full([1, 1], self.head)), -1)
+    }
+
+    /// Where TMA finds it, if all its keys lie in one page. It is clipped after the last that was found.
+    pub fn in_page(&self) -> Ragged {
+        let [Cells { page, cell, is_found, .. }] = self.runs[..] else {
+            panic!("a box has at most {LANES} keys");
+        };
+        let keys = arange(cell.shape()[0]).expand_dims(1);
+        let [page, end, len] =
+            [page, cell + 1, keys + 1].map(|it| select(is_found, it, 0).reduce_max(0).item());
+        Ragged::new((page, self.head), end, len)
     }
 }
 
@@ -95,12 +108,8 @@ impl<C: Element> Cache<C> {
             self.pages.locate(stream.row, stream.first_cell + keys, (keys >= start) & (keys < end))
         }));
         let lost = runs.iter().map(|run| run.is_lost).reduce(|a, b| a | b).expect("it has keys");
-        Block { head: stream.head, runs, is_lost: self.pages.complain(lost, stream.row) }
-    }
-
-    /// Pulls a `block` of one of the pools into L2.
-    pub fn prefetch(self, pool: Vectors<C>, block: &Block, width: usize) {
-        block.runs.iter().for_each(|&cells| pool.prefetch(block.starts(pool, cells), width));
+        let is_whole = (first >= start) & (first + count <= end);
+        Block { head: stream.head, runs, is_whole, is_lost: self.pages.complain(lost, stream.row) }
     }
 
     /// Starts copying a `block` of one of the pools. Keys that were left out are zeros, and a block
@@ -112,7 +121,8 @@ impl<C: Element> Cache<C> {
         } else {
             for (run, cells) in block.runs.iter().enumerate() {
                 let view = to.slice([run * LANES, 0], [count.min(LANES), width]);
-                pool.copy(block.starts(pool, *cells), view, EvictionPolicy::EvictFirst);
+                let starts = (block.starts(pool, *cells), block.is_whole);
+                pool.copy(starts, view, EvictionPolicy::EvictFirst);
             }
         }
     }

@@ -27,27 +27,30 @@ impl<T: Element> Vectors<T> {
 
     /// These `columns` of the vectors at `starts`, in runs of `run`. A negative start stands for none.
     pub fn at(self, starts: Tile<i64>, columns: Tile<i32>, run: usize) -> Addresses<T> {
-        (self.data + starts + columns)
+        (self.data + columns + starts)
             .masked(((starts >> 32).to::<i32>() >= 0) & (columns < self.width))
             .contiguous(run)
     }
 
-    /// Pulls the vectors at `starts` into L2, if they are no wider than `width`.
-    pub fn prefetch(self, starts: Tile<i64>, width: usize) {
-        for column in (0..width).step_by(LINE_BYTES / size_of::<T>()) {
-            let exists = (starts >= 0) & (self.width > column);
-            (self.data + starts + column).prefetch_masked(CacheLevel::L2, exists);
-        }
+    /// These vectors without their first `columns`.
+    pub fn from_column(self, columns: usize) -> Self {
+        Self { data: self.data + columns, width: self.width - columns, ..self }
     }
 
-    /// One warp starts copying the vectors at `starts`, and zeros for what they lack.
-    pub fn copy(self, starts: Tile<i64>, to: Smem<T>, policy: EvictionPolicy) {
+    /// One warp starts copying the vectors at `starts`, and zeros for what they lack. It is quicker if
+    /// told that `all_exist`.
+    pub fn copy(self, (starts, all_exist): (Tile<i64>, Bool), to: Smem<T>, policy: EvictionPolicy) {
         let (run, width) = (RUN_BYTES / size_of::<T>(), to.shape()[1]);
         // Neighbouring lanes take a whole line, and each lane has few rows to keep the starts of.
         let lanes = (LINE_BYTES / RUN_BYTES).min(width / run);
         let layout = Layout::new().along(1, lanes, run).along(0, 32 / lanes, 1);
         let starts = require_layout(release_layout(starts).broadcast_to(to.shape()), &layout);
-        async_load(self.at(starts, arange(width).expand_dims(0), run).eviction_policy(policy), to);
+        let columns = arange(width).expand_dims(0);
+        if all_exist & (self.width >= width) {
+            async_load((self.data + columns + starts).contiguous(run).eviction_policy(policy), to);
+        } else {
+            async_load(self.at(starts, columns, run).eviction_policy(policy), to);
+        }
     }
 }
 

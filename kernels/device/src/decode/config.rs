@@ -26,6 +26,8 @@ pub struct Config {
     pub slices: usize,
     /// The tiles of queries, and the blocks, in shared memory.
     pub stages: [usize; 2],
+    /// Whether the workers have the registers to keep their addresses from block to block.
+    pub keeps_indices: bool,
 }
 
 impl Config {
@@ -52,7 +54,13 @@ impl Config {
             worker_warps: 1,
             slices,
             stages,
+            keeps_indices: false,
         }
+    }
+
+    /// Those for 16-bit heads of 128 on Blackwell, whose faster memory leaves the workers less time.
+    pub(crate) fn blackwell() -> Self {
+        Self { keeps_indices: true, ..Self::new(128, 2) }
     }
 
     /// The same for absorbed MLA, whose keys add 64 columns to its values of 512.
@@ -77,7 +85,7 @@ impl Config {
     /// The same with more registers to spare: half the workers, or else blocks of half the keys.
     pub fn lean(self) -> Self {
         if self.workers > 4 {
-            return Self { workers: 4, loaders: 2, ..self };
+            return Self { workers: 4, loaders: 2, keeps_indices: false, ..self };
         }
         Self { keys: self.keys / 2, stages: [self.stages[0], 2 * self.stages[1]], ..self }
     }

@@ -7,7 +7,7 @@ use super::join::Results;
 use super::piece::{Mailbox, Piece};
 use super::scores::{entries, seen};
 use super::{Config, SLAB};
-use crate::cache::{Block, Bounds, Cache, Vectors};
+use crate::cache::{Bounds, Cache, Vectors};
 use crate::rules::{Cut, Rules};
 use crate::{Pass, Plain, Problem, Variant};
 
@@ -94,7 +94,8 @@ impl<T: Half, C: WarpFactor, V: Variant> Feed<T, C, V> {
                     slot.part(0, rows / SLAB, slab),
                 );
                 let copy = |from: Vectors<T>, to| {
-                    from.copy(select(place.attends, place.of(from), -1), to, EvictionPolicy::Normal)
+                    let starts = select(place.attends, place.of(from), -1);
+                    from.copy((starts, val(false)), to, EvictionPolicy::Normal)
                 };
                 copy(q, subslice(view, self.config.depth() - head_dim, head_dim));
                 if self.config.is_latent {
@@ -103,12 +104,5 @@ impl<T: Half, C: WarpFactor, V: Variant> Feed<T, C, V> {
             }
             slot.publish_loads();
         }
-    }
-
-    /// Starts copying a `block` into rows that each have a value, and then its key.
-    pub fn copy(self, block: &Block, to: Smem<C>) {
-        let (Config { head_dim, value_dim, .. }, cache) = (self.config, self.arguments.cache);
-        cache.copy(cache.k, block, subslice(to, value_dim, head_dim));
-        cache.copy(cache.v, block, subslice(to, 0, value_dim));
     }
 }

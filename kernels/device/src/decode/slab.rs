@@ -28,7 +28,7 @@ pub(super) struct Seat {
     pub slab: I32,
     /// The workers of one slab and slice take turns at the blocks, each in a *lane*.
     pub lane: I32,
-    lanes: I32,
+    pub lanes: I32,
     /// The workers of each lane.
     pub width: I32,
     /// The lanes that have a result: those that get a block, or else the first.
@@ -55,11 +55,6 @@ impl Seat {
             busy_lanes: blocks.clamp(1, lanes),
             is_busy: (slab * SLAB < piece.rows) & (lane < blocks.max(1)),
         }
-    }
-
-    /// Whether it takes the piece's block of this `number`.
-    pub fn takes(self, number: I32) -> Bool {
-        (number & (self.lanes - 1)) == self.lane
     }
 }
 

@@ -37,9 +37,9 @@ pub fn decode<T: Half, C: WarpFactor, V: Variant>(
         lanes: Lanes::new(Join::new(config, feed.rules, arguments.results)),
     };
     async_tasks(|| {
-        let warp = |name| async_task(name).warps(1).recompute_indices(true);
-        let helper = |name| warp(name).registers(config.helper_registers());
-        warp("attend").replicate_shared(workers, |id| pipeline.attend(id));
+        let warp = |name, recomputes| async_task(name).warps(1).recompute_indices(recomputes);
+        let helper = |name| warp(name, true).registers(config.helper_registers());
+        warp("attend", !config.keeps_indices).replicate_shared(workers, |id| pipeline.attend(id));
         helper("load_blocks").replicate_shared(loaders, |id| pipeline.load_blocks(id));
         helper("load_queries").run(|| feed.load_queries());
         helper("schedule").run(|| feed.schedule());
@@ -57,21 +57,26 @@ struct Pipeline<T: Half, C: WarpFactor, V> {
 impl<T: Half, C: WarpFactor, V: Variant> Pipeline<T, C, V> {
     /// The turns go on from one piece to the next.
     fn load_blocks(self, id: I32) {
-        let Feed { config: Config { keys, loaders, .. }, arguments, rules, .. } = self.feed;
-        let (mut blocks, mut wait) = (self.blocks.producer(), id);
+        let Feed { config: Config { keys, loaders, head_dim, value_dim, .. }, rules, .. } =
+            self.feed;
+        let cache = self.feed.arguments.cache;
+        let (mut blocks, mut turn) = (self.blocks.producer(), id);
+        for _ in 0..id {
+            let _ = blocks.claim();
+        }
         for piece in self.feed.pieces.each() {
-            for entry in piece.entries() {
-                if wait == 0 {
-                    let first = rules.visit(piece.work, entry).block * keys;
-                    let block = arguments.cache.look_up(piece.stream(), (first, keys), piece.seen);
-                    let slot = blocks.acquire();
-                    self.feed.copy(&block, *slot);
-                    slot.publish_loads();
-                } else {
-                    let _ = blocks.claim();
-                }
-                wait = select(wait == 0, loaders - 1, wait - 1);
+            let mut entry = piece.work.lowest + turn;
+            while entry <= piece.work.last {
+                let first = rules.visit(piece.work, entry).block * keys;
+                let block = cache.look_up(piece.stream(), (first, keys), piece.seen);
+                let slot = blocks.acquire();
+                cache.copy(cache.k, &block, subslice(*slot, value_dim, head_dim));
+                cache.copy(cache.v, &block, subslice(*slot, 0, value_dim));
+                slot.publish_loads();
+                (1..loaders).for_each(|_| _ = blocks.claim());
+                entry += loaders;
             }
+            turn = entry - (piece.work.last + 1);
         }
     }
 
@@ -110,10 +115,12 @@ impl<T: Half, C: WarpFactor, V: Variant> Pipeline<T, C, V> {
         if slab.holds_queries() {
             held.release();
         }
+        let mut own = piece.work.lowest + seat.lane;
         for entry in piece.entries() {
             let slot = blocks.wait();
-            if seat.takes(entry - piece.work.lowest) {
+            if entry == own {
                 slab.take(*slot, rules.visit(piece.work, entry).block);
+                own += seat.lanes;
             }
             slot.release();
         }

@@ -66,6 +66,9 @@ fn traced<T: Half, V: Variant>((key, arch): &Entry, thrift: Thrift) -> Result<Ke
         Config { has_plain_path: key.variant.is_none(), ..config }
     };
     match key.role {
+        Role::Decode(CacheFormat::Half) if head_dim(key) == 128 && *arch != Arch::Sm90a => {
+            decode::<T, T, V>(&own(Config::blackwell()))
+        }
         Role::Decode(CacheFormat::Half) => decode::<T, T, V>(&own(Config::new(head_dim(key), 2))),
         Role::Decode(CacheFormat::Fp8) => decode::<T, e4m3, V>(&own(Config::new(head_dim(key), 1))),
         Role::Decode(CacheFormat::Latent) => decode::<T, T, V>(&own(Config::latent())),

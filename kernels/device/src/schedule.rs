@@ -8,6 +8,9 @@ use tlx::*;
 use crate::packing::Packing;
 use crate::problem::Side;
 
+/// The sequences that a warp reads at once.
+const LANES: usize = 32;
+
 /// The launch arguments that choose how tiles are ordered and claimed.
 ///
 /// With neither `launch_control` nor a `counter`, indices are dealt in rounds, to the CTAs in rising
@@ -112,6 +115,22 @@ impl Schedule {
         }
     }
 
+    /// Moves a counter past the jagged sequences from this one on that have at most the `fewest` rows.
+    pub(crate) fn pass_over(self, grid: Grid, mut sequence: I32, fewest: I32) {
+        let mut skipped = (grid.side.is_jagged() & !self.counter.is_null()).to::<i32>() * LANES;
+        while skipped == LANES {
+            let probes = sequence + arange(LANES);
+            let [start, end] = [probes, probes + 1].map(|it| grid.side.offset(it, grid.batch));
+            let stops = (end - start > fewest) | (probes > grid.batch);
+            skipped = select(stops, arange(LANES), LANES).reduce_min(0).item();
+            sequence += skipped;
+            if skipped > 0 {
+                let index = grid.first_slot(sequence) * grid.heads;
+                let _ = atomic_max(self.counter.ordered(MemoryOrder::Relaxed), index);
+            }
+        }
+    }
+
     /// The head and the tile at `index` among `heads` of `tiles` each. The costly tiles of a section
     /// come first; for the zigzag, sections rise and fall by turns, and the last one falls. Without
     /// `last_tiles`, CTAs that claim their tiles end on a whole section, as a small one evens out little.
@@ -169,12 +188,12 @@ impl Grid {
         slot * self.heads + place.head * tiles + place.tile
     }
 
-    /// Each round tries 32 sequences. Even if the offsets fall, the result never falls with `slot`.
+    /// Each round tries a sequence in each lane. Even if the offsets fall, the result never falls with `slot`.
     pub fn sequence_of(self, slot: I32) -> I32 {
         let (mut low, mut high) = (val(-1), self.batch + 1);
         while low + 1 < high {
-            let stride = (high - low + 31) >> 5;
-            let probes = arange(32) * stride + low;
+            let stride = (high - low + (LANES - 1)) >> LANES.ilog2();
+            let probes = arange(LANES) * stride + low;
             let starts = first_slot(self.side.offset(probes, self.batch), probes, self.rows);
             low = select((probes < high) & (starts <= slot), probes, low).reduce_max(0).item();
             high = high.min(low + stride);

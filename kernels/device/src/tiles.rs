@@ -206,6 +206,9 @@ impl<V: Variant> Tiles<V> {
                     self.announce(tiles.cut(head, place.tile), &mut mailbox, &mut listener);
                 }
             }
+            if let Some(fewest) = self.fewest_queries {
+                self.schedule.pass_over(tiles.grid(), place.sequence, fewest);
+            }
             index = claims.next();
         }
         self.await_inputs();

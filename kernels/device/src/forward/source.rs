@@ -77,7 +77,8 @@ impl<T: Half> Paged<T> {
         let (sequence, boxes) = (work.k.batch, keys / rows);
         let has_row = !self.page_rows.is_null() & (work.k.len > 0);
         let row = (self.page_rows + sequence).load_masked(has_row, sequence);
-        let lane = by_lane(arange(boxes.next_power_of_two()).expand_dims(1));
+        // Only a whole warp's maximum takes one instruction.
+        let lane = by_lane(arange(32).expand_dims(1));
         let (key, shift) =
             (first + lane * rows, select(problem.top_left, 0, work.k.len - work.out.len));
         let is_seen =
@@ -96,11 +97,16 @@ impl<T: Half> Paged<T> {
             let barrier = slot.expect_bytes(view.bytes());
             let [page, cell] = [cells.page, cells.cell].map(|it| select(is_seen, it, 0));
             let len = select(is_seen, (work.k.len - key).min(rows), 0);
-            for index in val(0)..boxes {
+            for index in 0..boxes {
                 let [page, cell, len] =
                     [page, cell, len].map(|it| select(lane == index, it, 0).reduce_max(0).item());
                 let at = Ragged::new((page, work.k.head), cell + len, len);
-                async_descriptor_load(map, view.part(0, boxes, index), at, barrier);
+                async_descriptor_load(
+                    map,
+                    view.slice([index * rows, 0], [rows, columns]),
+                    at,
+                    barrier,
+                );
             }
         }
     }

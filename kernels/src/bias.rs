@@ -6,11 +6,13 @@ use crate::Attention;
 use crate::checks::{self, refuse};
 use crate::own::Arguments;
 use crate::per_score::{self, axes};
-use crate::problem::Problem;
+use crate::problem::{MAX_ROWS, Problem};
 
 pub(crate) const BIAS: &str = "bias";
 /// The kernels count the steps within a block in `i32`.
 const MAX_STRIDE: usize = 1 << 23;
+/// What TMA needs addresses and strides to be multiples of.
+const TMA_BYTES: usize = 16;
 
 impl<'a> Attention<'a> {
     /// Adds `bias` to the scores, after any soft cap and ALiBi. An element below about -10^7, such as
@@ -59,7 +61,21 @@ pub(crate) fn is_unshared(problem: &Problem, bias: &Tensor) -> bool {
     bias.shape().iter().zip(needed).all(|(&found, needed)| found > 1 || needed <= 1)
 }
 
-/// The launch arguments of the device's `AnyBias`.
+/// A 16-bit `bias` as TMA reads it, with a row for every query; or `None` unless its rows are contiguous
+/// and aligned.
+pub(crate) fn tiles(bias: Tensor) -> Option<Tensor<u16>> {
+    let (&[batch, heads, queries, keys], &[.., 1]) = (bias.shape(), bias.strides()) else {
+        return None;
+    };
+    let strides = [0, 1, 2, 3].map(|it| if bias.shape()[it] > 1 { bias.strides()[it] } else { 0 });
+    let is_aligned = bias.address().is_multiple_of(TMA_BYTES as u64)
+        && strides[..3].iter().all(|stride| (2 * stride).is_multiple_of(TMA_BYTES));
+    let shape = [batch, heads, if queries > 1 { queries } else { MAX_ROWS }, keys];
+    let tiles = bias.bitcast::<u16>().and_then(|it| it.strided(&shape, &strides));
+    tiles.ok().filter(|_| is_aligned && keys > 1)
+}
+
+/// The launch arguments of the device's `AnyBias` and `StagedBias`.
 pub(crate) fn arguments<'a>(
     bias: Option<Tensor<'a>>,
     gradient: Option<Tensor<'a>>,
@@ -74,6 +90,7 @@ pub(crate) fn arguments<'a>(
     let sums = Arg::from(bias.and(gradient));
     let mut all =
         vec![("bias_narrow", narrow.into()), ("bias_wide", wide.into()), ("bias_sums", sums)];
+    all.extend(bias.and_then(tiles).map(|it| ("bias_tiles", it.into())));
     let bytes = bias.map_or(0, |it| it.dtype().bytes() as i32);
     all.push(("bias_bytes", bytes.into()));
     let (shape, strides) =

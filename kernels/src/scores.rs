@@ -1,6 +1,8 @@
 //! What a call does to its scores: nothing, a mixture of the built-in options, or a variant.
 
-use tlx_catalogue::{ALIBI, BIASED, DROPOUT, GENERAL, LEARNING, MASKED, MIXTURE, SOFT_CAP};
+use tlx_catalogue::{
+    ALIBI, ALIGNED, BIASED, DROPOUT, GENERAL, LEARNING, MASKED, MIXTURE, SOFT_CAP,
+};
 use tlx_runtime::{Arg, Device, Dtype, Result, Tensor};
 
 use crate::bias::{self, BIAS};
@@ -144,6 +146,9 @@ impl<'a> Scores<'a> {
         let is_half_alone = self.bias.is_some_and(is_half) && self.options().count() == 1;
         match (self.soft_cap, self.slopes, self.dropout) {
             _ if is_half_alone && self.learns_bias => &[Some(BIASED), Some(LEARNING)],
+            _ if is_half_alone && self.bias.and_then(bias::tiles).is_some() => {
+                &[Some(ALIGNED), Some(GENERAL)]
+            }
             _ if is_half_alone => &[Some(BIASED), Some(GENERAL)],
             _ if self.learns_bias => &[Some(LEARNING)],
             _ if self.bias.is_some() => &[Some(GENERAL)],

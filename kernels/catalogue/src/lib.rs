@@ -17,5 +17,5 @@ pub use key::{Companion, Hook, KernelKey, Role, Scaling};
 pub use lists::{
     ALIBI, DROPOUT, Entry, MIXTURE, SOFT_CAP, VALUE_SLICE, dense, fp8, hook, shipped, sparse,
 };
-pub use masks::{BIASED, GENERAL, LEARNING, MASKED};
+pub use masks::{ALIGNED, BIASED, GENERAL, LEARNING, MASKED};
 pub use teams::{TEAM_BLOCKS, TEAM_TILES, teams};

@@ -8,6 +8,8 @@ use crate::{Entry, KernelKey, Role, Scaling};
 
 /// The variant that takes a 16-bit bias alone.
 pub const BIASED: &str = "biased";
+/// The same if TMA can read it, and it gets no gradient.
+pub const ALIGNED: &str = "aligned_bias";
 /// The variant that takes a mask and chunks.
 pub const MASKED: &str = "masked";
 /// The variant that takes those, a bias, a soft cap, ALiBi and dropout; in FP8 only those and the cap.
@@ -35,6 +37,9 @@ pub(crate) fn masks() -> Vec<Entry> {
             all.extend(passes(Some(GENERAL), dtype, dims, &GENERATIONS));
         }
         let learning = [128, 256].map(|dim| passes(Some(LEARNING), dtype, [dim; 2], &GENERATIONS));
+        let aligned = [64, 128].map(|dim| passes(Some(ALIGNED), dtype, [dim; 2], &[Sm90a]));
+        let is_shipped = |(key, _): &Entry| key.role == Role::Forward || dtype == Bf16;
+        all.extend(aligned.concat().into_iter().filter(is_shipped));
         all.extend(learning.concat().into_iter().filter(|(key, _)| key.role.is_backward()));
     }
     // Other head dims have kernels for a mask alone where most calls fall.

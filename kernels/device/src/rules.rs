@@ -24,6 +24,7 @@ pub(crate) struct Cut {
 #[derive(Clone, Copy, Default, PartialEq, State)]
 pub(crate) struct Features {
     pub transforms: bool,
+    pub stages_bias: bool,
     pub is_pointwise: bool,
     pub normalises: bool,
     /// Whether its scores depend on something that gets a gradient.
@@ -93,9 +94,10 @@ impl<V: Variant> Rules<V> {
         check_methods(variant, scores, at.traceable(), self.problem.scale);
         let weigh =
             |x| variant.activation(variant.score(x, at), at).unwrap_or(variant.score(x, at));
-        let lists = variant.list(strip).is_some();
+        let (lists, stages_bias) = (variant.list(strip).is_some(), variant.staged_bias().is_some());
         Features {
-            transforms: !variant.score(scores, at).is(scores),
+            transforms: stages_bias || !variant.score(scores, at).is(scores),
+            stages_bias,
             is_pointwise: variant.activation(scores, at).is_some(),
             normalises: variant.normalise(scores, scores).is_some(),
             learns: differentiate(scores, weigh).has_hooks(),
@@ -105,7 +107,7 @@ impl<V: Variant> Rules<V> {
             has_range: self.own_columns(strip.area).is_some(),
             lists,
             is_surveyed: lists && variant.visit(strip, val(0)).is_whole.is_some(),
-            needs_one_head: needs_one_head(variant, scores, at),
+            needs_one_head: stages_bias || needs_one_head(variant, scores, at),
         }
     }
 

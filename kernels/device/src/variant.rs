@@ -6,6 +6,7 @@ use tlx::*;
 
 use crate::manner::Manner;
 use crate::sparse::survey;
+use crate::variants::BiasMap;
 use crate::{Area, At, Sequence, Strip, Vectors, Visit};
 
 /// A kind of attention. Its fields are launch arguments, and each method has a default, which costs
@@ -122,6 +123,12 @@ pub trait Variant: Copy + Parameter + State {
     /// Changes whole outputs. The backward pass then repeats the forward one, for what they were.
     fn output(self, outputs: Tile<f32>, at: Vectors) -> Tile<f32> {
         outputs
+    }
+
+    /// A bias that Hopper's forward pipeline brings by TMA, and adds before [`score`](Self::score).
+    #[doc(hidden)]
+    fn staged_bias(self) -> Option<BiasMap> {
+        None
     }
 
     #[doc(hidden)]

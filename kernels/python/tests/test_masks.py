@@ -47,6 +47,31 @@ def test_a_bias_and_sinks_get_gradients(any_device, dtype, shape):
     )
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("shape", [(2, 2, 150, 296), (1, 2, 150, 296), (2, 1, 1, 296)], ids=str)
+def test_a_bias_with_aligned_rows(device, dim, shape):
+    """Hopper's forward pass then copies it by TMA. What lies past its rows must not count."""
+    room = torch.full((*shape[:3], 304), torch.nan, dtype=torch.bfloat16, device=device)
+    bias = room[..., :296].normal_()
+    bias[..., 5::7] = -torch.inf
+    sizes = (150, 2), (296, 1), (296, 1)
+    inputs = [randn(2, rows, heads, dim, device=device) for rows, heads in sizes]
+    check(*(partial(it, causal=dim == 64, bias=bias) for it in (attend, dense)), *inputs)
+
+
+def test_an_aligned_bias_on_jagged_sequences(device):
+    queries, keys = [0, 3, 3, 143], [0, 136, 140, 147]
+    bias = torch.randn(2, 140, 136, device=device).bfloat16()
+
+    def one(q, k, v):
+        return dense(q, k, v, bias=bias[:, : len(q), : len(k)])
+
+    ours = partial(flash_attn_varlen_func, bias=bias, return_lse=True)
+    offsets = [int32(it, device) for it in (queries, keys)]
+    inputs = [randn(ends[-1], 2, 64, device=device) for ends in (queries, keys, keys)]
+    check(lambda *qkv: ours(*qkv, *offsets, 0, 0), jagged(one, queries, keys), *inputs)
+
+
 def test_the_least_float_hides_a_key(any_device):
     mask = torch.rand(20, 150, device=any_device) < 0.5
     mask[3] = False

@@ -4,7 +4,7 @@
 //! |----------------|------------------|------------------------------------------------|
 //! | `schedule`     | 1                | claims tiles                                   |
 //! | `load_queries` | 1                | TMA loads of Q, a tile ahead                   |
-//! | `load_blocks`  | 1                | TMA loads of K and V                           |
+//! | `load_blocks`  | 1                | TMA loads of K and V, and of any dense bias    |
 //! | `attend`       | 4 each warpgroup | 64 queries each: both products and the softmax |
 //! | `store`        | 1                | TMA stores of the output                       |
 //!
@@ -15,6 +15,7 @@
 
 use tlx::*;
 
+use super::bias::{self, BiasBlocks, BiasLoader};
 use super::division::Division;
 use super::normaliser::Normaliser;
 use super::source::{Paged, Source};
@@ -126,6 +127,7 @@ impl Registers {
         let helpers = match config.warpgroups {
             // There ptxas spills the scheduler at 24, and the warpgroups can spare some.
             2 if config.head_dim > 128 && features.drops => 40,
+            2 if features.stages_bias => 40,
             2 => config.thrift.pick([24, 40, 40, 56]),
             _ => 32,
         };
@@ -178,6 +180,8 @@ fn run<T: Half, V: Variant>(
     if paged.is_some() {
         registers.helpers = if head_dim > 128 { 40 } else { 56 };
     }
+    let (bias, bias_stages) =
+        (tiles.rules.variant.staged_bias(), if head_dim <= 64 { 2 } else { 1 });
     let [head_dim, value_dim, staged_columns] =
         [head_dim, value_dim, config.staged_columns].map(|it| it.next_multiple_of(config.padding));
     let pipeline = Pipeline {
@@ -190,6 +194,7 @@ fn run<T: Half, V: Variant>(
         queries: Ring::new(local_alloc([WARPGROUP_ROWS, head_dim], warpgroups), 1),
         keys: Ring::new(local_alloc([block, head_dim], stages[0]), warpgroups),
         values: Ring::new(local_alloc([block, value_dim], stages[1]), warpgroups),
+        bias: bias.map(|map| BiasBlocks::new(map, warpgroups, (block, bias_stages))),
         outputs: Ring::new(local_alloc([WARPGROUP_ROWS, staged_columns], warpgroups), 1),
         ping_pong: alloc_named_barriers(warpgroups, 2 * 128),
     };
@@ -214,6 +219,7 @@ struct Pipeline<T: Half, V> {
     queries: Ring<Buffers<T>>,
     keys: Ring<Buffers<T>>,
     values: Ring<Buffers<T>>,
+    bias: Option<BiasBlocks>,
     outputs: Ring<Buffers<T>>,
     ping_pong: NamedBarriers,
 }
@@ -240,8 +246,10 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let load = |side: usize, ring: &mut Producer<_>, work: Work, entry: I32| {
             self.source.load((side, ring), (work, self.block(work, entry)), shapes[side]);
         };
+        let mut bias = self.bias.map(BiasBlocks::loader);
         let (mut work, mut message) = tiles.hold();
         load(0, &mut keys, work, work.last);
+        self.load_bias(&mut bias, work, work.last);
         while work.is_tile() {
             if work.last - work.lowest <= BLOCKS_AHEAD {
                 message.release();
@@ -249,6 +257,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             for entry in (work.lowest..work.last).rev() {
                 load(0, &mut keys, work, entry);
                 load(1, &mut values, work, entry + 1);
+                self.load_bias(&mut bias, work, entry);
                 if entry - work.lowest == BLOCKS_AHEAD {
                     message.release();
                 }
@@ -256,7 +265,15 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             let (next, its_message) = tiles.hold();
             load(0, &mut keys, next, next.last);
             load(1, &mut values, work, work.lowest);
+            self.load_bias(&mut bias, next, next.last);
             (work, message) = (next, its_message);
+        }
+    }
+
+    fn load_bias(self, bias: &mut Option<BiasLoader>, work: Work, entry: I32) {
+        if let Some(bias) = bias {
+            let corner = (work.first.max(0), self.block(work, entry) * self.config.keys);
+            bias.load(self.tiles.rules.whole(work).sequence, corner);
         }
     }
 
@@ -271,7 +288,13 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let mut tiles = self.tiles.reader();
         let mut outputs = self.outputs.lane(id, config.warpgroups).producer();
         let (mut work, mut queries) = (tiles.next(), warpgroup.take_queries());
-        let (mut softmax, probs) = self.start_tile(work, offset, warpgroup.first_scores(queries));
+        let mut bias = self.bias.map(|it| it.of_warpgroup(id));
+        let biased = |blocks: &mut Option<_>, products| {
+            let scale = self.tiles.problem.scale;
+            blocks.as_mut().map_or(products, |blocks| bias::add::<T>(blocks, products, scale))
+        };
+        let scores = biased(&mut bias, warpgroup.first_scores(queries));
+        let (mut softmax, probs) = self.start_tile(work, offset, scores);
         let mut probs = probs.to::<T>();
         while work.is_tile() {
             let mask = self.tiles.mask(work, offset, WARPGROUP_ROWS);
@@ -279,7 +302,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             for entry in (work.lowest..work.last).rev() {
                 let visit @ Visit { block, .. } = self.tiles.rules.visit(work, entry);
                 let (scores, product) = warpgroup.step(queries, probs, output);
-                let scores = mask.visiting(visit).apply(scores, block);
+                let scores = mask.visiting(visit).apply(biased(&mut bias, scores), block);
                 let factor = softmax.raise(scores, slack);
                 let next_probs = softmax.probs((mask, block * config.keys), scores, Tile::exp2);
                 (output, probs) = (product.wait(), next_probs.to());
@@ -295,7 +318,8 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             let (normaliser, lse) = softmax.finish(mask);
             self.tensors.store_lse(work, offset, lse);
             work = tiles.next();
-            let (next_softmax, next_probs) = self.start_tile(work, offset, scores);
+            let (next_softmax, next_probs) =
+                self.start_tile(work, offset, biased(&mut bias, scores));
             let output = (product.wait() * normaliser).to::<T>();
             (softmax, probs) = (next_softmax, next_probs.to());
             for column in (0..config.value_dim).step_by(config.staged_columns) {

@@ -3,6 +3,7 @@
 //! The kernels take the same launch arguments. They are persistent, and right on any grid of one
 //! axis; one CTA for each SM is fastest.
 
+mod bias;
 mod blackwell;
 mod division;
 mod hopper;

@@ -129,10 +129,10 @@ fn dense<T: Half, V: Variant>(entry @ (key, arch): &Entry, thrift: Thrift) -> Ve
 }
 
 /// Dropout's generator bounds a narrow head, so larger tiles would only waste more rows. Most masks
-/// have their edges at multiples of 128.
+/// have their edges at multiples of 128, and TMA brings a bias in panels of 64.
 fn wants_small_tiles<V: Variant>() -> bool {
     let features = features::<V>(Pass::Forward);
-    features.drops || features.is_surveyed
+    features.drops || features.is_surveyed || features.stages_bias
 }
 
 /// A kernel of [`catalogue::sparse`], and its companions.

@@ -3,8 +3,8 @@
 use tlx::*;
 use tlx_abi::{Arch, Dtype};
 use tlx_catalogue::{
-    ALIBI, BIASED, Companion, DROPOUT, Entry, GENERAL, LEARNING, MASKED, MIXTURE, Role, SOFT_CAP,
-    Scaling,
+    ALIBI, ALIGNED, BIASED, Companion, DROPOUT, Entry, GENERAL, LEARNING, MASKED, MIXTURE, Role,
+    SOFT_CAP, Scaling,
 };
 
 use super::fallbacks::{with_fallbacks, with_fallbacks_of_its_size};
@@ -14,7 +14,8 @@ use crate::rules::Cut;
 use crate::sparse::survey::survey;
 use crate::sparse::{BLOCK, ElementMask, Surveyed};
 use crate::variants::{
-    Alibi, AnyBias, Chunks, Dropout, HalfBias, Mixture, Optional, Sinks, SoftCap,
+    Alibi, AnyBias, Chunks, Dropout, FixedBias, HalfBias, Mixture, Optional, Sinks, SoftCap,
+    StagedBias,
 };
 use crate::{Pass, Plain, Variant, backward, block, guard, low_precision, merge, sink, strided};
 
@@ -80,6 +81,8 @@ fn of_flash_attention<T: Half>(entry @ (key, _): &Entry) -> Vec<Member> {
         Some(ALIBI) => of_variant::<T, Alibi>(entry),
         Some(DROPOUT) => of_variant::<T, Dropout>(entry),
         Some(SOFT_CAP) => of_variant::<T, SoftCap>(entry),
+        Some(ALIGNED) if key.role == Role::Forward => with_fallbacks(entry, dense::<T, StagedBias>),
+        Some(ALIGNED) => with_fallbacks(entry, dense::<bf16, FixedBias<bf16>>),
         Some(BIASED) => with_fallbacks(entry, dense::<bf16, HalfBias<bf16>>),
         Some(MASKED) if is_scaled => fp8::dense::<Masked>(entry),
         Some(GENERAL) if is_scaled => fp8::dense::<(Optional<SoftCap>, Masked)>(entry),

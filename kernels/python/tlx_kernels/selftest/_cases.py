@@ -23,6 +23,7 @@ _OPTIONS = {
     "mixture": {"slopes", "cap", "dropout"},
     "masked": {"mask"},
     "biased": {"bias"},
+    "aligned_bias": {"bias"},
     "general": {"slopes", "cap", "dropout", "mask", "bias"},
     "learning": {"cap", "bias", "learned"},
     "sinks": {"sinks", "learned"},
@@ -158,7 +159,8 @@ def sparse_cases(softcap: float, device: torch.device) -> Iterator[Case]:
 
 def score_cases(family: str, dtype: torch.dtype, device: torch.device) -> Iterator[Case]:
     (size, heads), options = extents(device), _OPTIONS[family]
-    queries, keys = (1, 90 * size, 2 * heads), (1, 131 * size, heads)
+    length = (136 if family == "aligned_bias" else 131) * size
+    queries, keys = (1, 90 * size, 2 * heads), (1, length, heads)
     scores = (1, queries[2], queries[1], keys[1])
     shared: dict[str, Any] = {"softcap": 2.0 * ("cap" in options)}
     if "slopes" in options:

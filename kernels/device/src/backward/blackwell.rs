@@ -202,23 +202,19 @@ fn multiply<T: Half>(
     dim: usize,
     to: Ring<Buffers<f32, Tensor>>,
 ) -> (Slot<T>, Slot<T>) {
+    let sums = to.producer().claim();
     if let Some(rows) = kept {
         let block = blocks.wait();
-        product(subslice(*rows, 0, dim), subslice(*block, 0, dim), to);
+        let [a, b] = [rows, block].map(|it| subslice(*it, 0, dim));
+        async_dot(a, local_trans(b), sums.use_acc(false));
+        sums.commit();
         return (rows, block);
     }
-    let (sums, other) = (to.producer().claim(), [tile.wait(), blocks.wait()]);
+    let other = [tile.wait(), blocks.wait()];
     async_dot(*other[0], local_trans(*other[1]), sums.use_acc(false));
     other.into_iter().for_each(FullSlot::commit);
     let (rows, block) = (tile.wait(), blocks.wait());
     async_dot(*rows, local_trans(*block), *sums);
     sums.commit();
     (rows, block)
-}
-
-/// Fills the one slot of `to` with `a` times the transpose of `b`.
-pub(super) fn product<T: Half>(a: Smem<T>, b: Smem<T>, to: Ring<Buffers<f32, Tensor>>) {
-    let slot = to.producer().claim();
-    async_dot(a, local_trans(b), slot.use_acc(false));
-    slot.commit();
 }

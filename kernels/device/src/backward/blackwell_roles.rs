@@ -8,6 +8,16 @@
 //!
 //! dQ lies over dPᵀ in a single CTA, and over the middle of Sᵀ in a pair. Products run in the order
 //! of issue, and a commit speaks for all before it, so most slots are claimed without a wait.
+//!
+//! A pair's dK may have 192 columns. The rest is then *crowded* into the 192 that dV leaves:
+//!
+//! | Columns    | Hold, in turn |
+//! |------------|---------------|
+//! | 64 to 192  | Sᵀ            |
+//! | 128 to 192 | Pᵀ            |
+//! | 0 to 96    | the last dQ   |
+//! | 0 to 128   | dPᵀ           |
+//! | 0 to 64    | dSᵀ           |
 
 use tlx::*;
 
@@ -27,7 +37,7 @@ use crate::{Pass, Problem, Schedule, Variant};
 pub(super) const KEYS: usize = 128;
 /// The queries of one compute warpgroup.
 pub(super) const WARPGROUP_QUERIES: usize = 64;
-/// The most columns of dK and of dV that tensor memory holds.
+/// The most columns of dK and of dV that a single CTA computes at once.
 pub(super) const WIDEST: usize = 128;
 
 /// The build-time choices of [`blackwell`](super::blackwell()) and
@@ -40,13 +50,14 @@ pub struct BlackwellConfig {
     pub head_dim: usize,
     pub value_dim: usize,
     /// Tiles of K and of V, and blocks of Q and of dO, in shared memory. With two blocks of Q, a
-    /// single CTA issues the next scores before the products for dQ and dK.
+    /// single CTA issues the next scores before the products for dQ and dK. A pair pools its blocks,
+    /// and at 192 with 128 has the few that fit.
     pub stages: [usize; 4],
     /// The slots through which results leave, and the columns of dQ in one. With two slots, one is
     /// filled while the other is added to the sums.
     pub staging: (usize, usize),
     /// Reads all of dQ into registers and releases its tensor memory, before any of it is staged.
-    /// It has no effect above a head dim of 128.
+    /// It has no effect on a single CTA above a head dim of 128.
     pub early_release: bool,
     /// Of each 16 weights, how many come from a polynomial and not from the special-function unit.
     pub polynomial: usize,
@@ -91,7 +102,13 @@ impl BlackwellConfig {
 
     /// The default choices for a pair.
     pub fn pair() -> Self {
-        Self { stages: [1; 4], staging: (2, 16), ..Self::new(128) }
+        Self::pair_with_dims([128; 2])
+    }
+
+    /// The same for either of the dims that a pair takes: 128, or 192 with 128.
+    pub fn pair_with_dims(dims: [usize; 2]) -> Self {
+        let slots = if dims[0] > WIDEST { 1 } else { 2 };
+        Self { stages: [1; 4], staging: (slots, 16), ..Self::with_dims(dims) }
     }
 
     pub(super) fn dims(self) -> [usize; 2] {
@@ -100,7 +117,7 @@ impl BlackwellConfig {
 
     /// The most columns of dQ and dK, and of dV, that one pass over a tile computes.
     pub(super) fn columns(self) -> [usize; 2] {
-        self.dims().map(|dim| dim.min(WIDEST))
+        self.dims().map(|dim| if is_pair() { dim } else { dim.min(WIDEST) })
     }
 
     /// The chunks in which a row passes through shared memory.
@@ -109,7 +126,12 @@ impl BlackwellConfig {
     }
 
     pub(super) fn passes(self) -> usize {
-        self.head_dim.max(self.value_dim).div_ceil(WIDEST)
+        if is_pair() { 1 } else { self.head_dim.max(self.value_dim).div_ceil(WIDEST) }
+    }
+
+    /// Whether Sᵀ and dPᵀ overlap in tensor memory.
+    pub(super) fn is_crowded(self) -> bool {
+        self.columns()[0] > WIDEST
     }
 
     /// Compute warpgroups. Long rows leave shared memory for only one warpgroup's queries.
@@ -158,6 +180,9 @@ pub(super) struct Roles<T: Half, V, I: Element = T> {
     pub statistics: Statistics,
     /// Each warpgroup's part of Sᵀ, of dPᵀ and of both statistics.
     pub parts: ([Sums; 2], [Buffers<f32>; 2]),
+    /// Both warpgroups have read Sᵀ, and in the next phase dPᵀ. Only where tensor memory is crowded
+    /// does one write over the other's part.
+    have_read: Option<Barrier>,
 }
 
 /// One compute warpgroup's cursors.
@@ -186,21 +211,7 @@ impl<T: Half, V: Variant, I: Element> Roles<T, V, I> {
         let tiles = Tiles::interleaved(arguments, tiling, (interleaving, sums.turns))
             .in_passes(config.passes());
 
-        let storage = storage_alias_spec::<Tensor>();
-        let (p, dp) = (
-            storage.local_alloc([KEYS, WARPGROUP_QUERIES], warpgroups),
-            tmem_alloc([KEYS, block], 1),
-        );
-        let middle =
-            storage.local_alloc::<f32>([KEYS, WARPGROUP_QUERIES * (warpgroups - 1).max(1)], 1);
-        let parts = [p.into(), middle.into()];
-        storage.set_buffer_overlap(match warpgroups {
-            1 => ReuseGroup::shared(parts),
-            _ => ReuseGroup::distinct(parts),
-        });
-        let s = p.reuse([KEYS, block], 1);
-        let dq = if is_pair() { middle } else { dp }.reuse([block / cluster_size_1d(), width], 1);
-
+        let ([s, dp, dq], p) = if config.is_crowded() { crowded(config) } else { roomy(config) };
         let (shifts, deltas) = (local_alloc([1, block], 2), local_alloc([1, block], 2));
         Self {
             config,
@@ -218,6 +229,7 @@ impl<T: Half, V: Variant, I: Element> Roles<T, V, I> {
                 [s, dp].map(|whole| whole.reuse([KEYS, WARPGROUP_QUERIES], warpgroups)),
                 [shifts, deltas].map(|whole| whole.reuse([1, WARPGROUP_QUERIES], 2 * warpgroups)),
             ),
+            have_read: config.is_crowded().then(|| alloc_barriers(1, warpgroups)[0]),
         }
     }
 
@@ -252,14 +264,19 @@ impl<T: Half, V: Variant, I: Element> Roles<T, V, I> {
         let (id, part) = (warpgroup.id, statistics.index() * warpgroups + warpgroup.id);
         let mask = self.tiles.mask(step.work, first_key(), KEYS).visiting(step.visit());
         let (block, release) = (step.block * warpgroups + id, || is_pair().then(|| slot.release()));
-        let dscores = match step.features.is_heavy() || self.config.thrift > Thrift::Usual {
+        // Slices need Sᵀ and dPᵀ in tensor memory at once.
+        let is_lean = step.features.is_heavy() || self.config.thrift > Thrift::Usual;
+        let dscores = match is_lean && !self.config.is_crowded() {
             false => {
                 let (scores, shifts) = (local_load(s[id]), || local_load(shifts[part]));
                 release();
+                self.meet(0);
                 let probs = mask.weigh(scores, block, shifts, self.config.polynomial);
                 warpgroup.probs.claim().write(probs.rounded);
-                let _ = warpgroup.dprobs.wait();
-                probs.dscores(local_load(dp[id]), local_load(deltas[part]))
+                let (slot, dprobs) = (warpgroup.dprobs.wait(), local_load(dp[id]));
+                self.config.is_crowded().then(|| slot.release());
+                self.meet(1);
+                probs.dscores(dprobs, local_load(deltas[part]))
             }
             true => {
                 let _ = warpgroup.dprobs.wait();
@@ -277,6 +294,14 @@ impl<T: Half, V: Variant, I: Element> Roles<T, V, I> {
         };
         statistics.release();
         dscores
+    }
+
+    /// Waits until the other warpgroup has read what this one is about to overwrite.
+    fn meet(self, phase: usize) {
+        if let Some(barrier) = self.have_read {
+            barrier_arrive(barrier);
+            barrier_wait(barrier, phase);
+        }
     }
 
     /// Takes each step's dQ out of tensor memory, and each tile's dV and dK. dV goes before the last
@@ -304,6 +329,34 @@ impl<T: Half, V: Variant, I: Element> Roles<T, V, I> {
             staging.store(tensors.dk, keys, *slot, |tile| tile * scale, || slot.release());
         }
     }
+}
+
+/// Sᵀ, dPᵀ and dQ, and then Pᵀ.
+type Places<T> = ([Sums; 3], Buffers<T, Tensor>);
+
+#[tlx::device]
+fn roomy<T: Half>(config: BlackwellConfig) -> Places<T> {
+    let (warpgroups, block) = (config.warpgroups(), config.queries());
+    let storage = storage_alias_spec::<Tensor>();
+    let (p, dp) =
+        (storage.local_alloc([KEYS, WARPGROUP_QUERIES], warpgroups), tmem_alloc([KEYS, block], 1));
+    let middle = storage.local_alloc::<f32>([KEYS, WARPGROUP_QUERIES], 1);
+    let parts = [p.into(), middle.into()];
+    storage.set_buffer_overlap(match warpgroups {
+        1 => ReuseGroup::shared(parts),
+        _ => ReuseGroup::distinct(parts),
+    });
+    let (s, host) = (p.reuse([KEYS, block], 1), if is_pair() { middle } else { dp });
+    let dq = host.reuse([block / cluster_size_1d(), config.columns()[0]], 1);
+    ([s, dp, dq], p)
+}
+
+#[tlx::device]
+fn crowded<T: Half>(config: BlackwellConfig) -> Places<T> {
+    let (block, all) = (config.queries(), tmem_alloc::<f32>([KEYS, 3 * WARPGROUP_QUERIES], 1));
+    let (s, dp) = (all.overlay([KEYS, block], WARPGROUP_QUERIES), all.reuse([KEYS, block], 1));
+    let p = all.overlay::<T>([KEYS, block], block).reuse([KEYS, WARPGROUP_QUERIES], 2);
+    ([s, dp, all.reuse([block / 2, config.head_dim], 1)], p)
 }
 
 /// This CTA's first key, within the tile.
@@ -349,7 +402,7 @@ impl<T: Half> Staging<T> {
         release: impl Fn(),
     ) {
         let (shape, width) = (self.rounded.shape(), sums.shape()[1]);
-        let held = if self.reads_whole { width } else { shape[1] };
+        let held = if self.reads_whole && width <= WIDEST { width } else { shape[1] };
         for first in (0..width).step_by(held) {
             let tile = local_load(subslice(sums, first, held));
             if first + held == width {

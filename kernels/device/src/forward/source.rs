@@ -4,6 +4,7 @@ use tlx::*;
 
 use crate::Problem;
 use crate::cache::{Pages, by_lane};
+use crate::pair::{is_pair, rank};
 use crate::work::Work;
 
 /// The rows of the two boxes in which pages are copied. A page is a multiple of the smaller.
@@ -35,6 +36,7 @@ pub(super) struct Source<T: Half> {
 #[tlx::device]
 impl<T: Half> Source<T> {
     /// Fills the first `columns` of the next slot of `ring` with a `block` of K, or of V if `side` is 1.
+    /// A CTA of a pair takes half of K's rows, or half of V's columns.
     pub fn load(
         self,
         (side, ring): (usize, &mut Producer<Buffers<T>>),
@@ -42,14 +44,19 @@ impl<T: Half> Source<T> {
         [keys, columns]: [usize; 2],
     ) {
         let Some(paged) = self.paged else {
-            let (at, slot) = (work.k.at(block * keys, 0), ring.acquire());
-            let view = subslice(*slot, 0, columns);
-            return async_descriptor_load(
-                self.maps[side],
-                view,
-                at,
-                slot.expect_bytes(view.bytes()),
-            );
+            let first = block * keys;
+            let at = match (is_pair(), side) {
+                (false, _) => work.k.at(first, 0),
+                (true, 0) => work.k.at(first + rank() * (keys / 2), 0),
+                (true, _) => work.k.at(first, rank() * (columns / 2)),
+            };
+            let slot = ring.acquire();
+            let view = match is_pair() && side == 1 {
+                true => local_reinterpret(*slot, [keys, columns / 2]),
+                false => subslice(*slot, 0, columns),
+            };
+            let barrier = slot.expect_bytes(view.bytes());
+            return async_descriptor_load(self.maps[side], view, at, barrier);
         };
         let in_boxes = |ring: &mut Producer<Buffers<T>>, map, rows| {
             paged.load((map, rows), ring, (self.problem, work, block * keys), [keys, columns])

@@ -161,10 +161,12 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
     fn load(self) {
         let (mut queries, mut blocks) = (self.queries.producer(), self.blocks.producer());
         let (mut behind, looks_ahead) = ((self.tiles.end(), val(0)), self.config.looks_ahead());
+        let BlackwellConfig { head_dim, value_dim, keys, .. } = self.config;
+        let (k, v) = ([keys, head_dim], [keys, value_dim]);
         for work in self.tiles.each() {
             for entry in (work.lowest..=work.last).rev() {
                 let block = (work, self.tiles.rules.visit(work, entry).block);
-                self.load_block((0, &mut blocks), block);
+                self.source.load((0, &mut blocks), block, k);
                 if entry == work.last {
                     for half in val(0)..self.config.halves {
                         let rows = (work, first_row(half));
@@ -172,13 +174,13 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                     }
                 }
                 if !looks_ahead || behind.0.is_tile() {
-                    self.load_block((1, &mut blocks), if looks_ahead { behind } else { block });
+                    self.source.load((1, &mut blocks), if looks_ahead { behind } else { block }, v);
                 }
                 behind = block;
             }
         }
         if looks_ahead && behind.0.is_tile() {
-            self.load_block((1, &mut blocks), behind);
+            self.source.load((1, &mut blocks), behind, v);
         }
         if is_pair() {
             // The leader's last commit must land before this CTA leaves.
@@ -187,25 +189,15 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         }
     }
 
-    /// This CTA's share of a block of K, or of V if `side` is 1.
-    fn load_block(self, (side, ring): (usize, &mut Producer<Buffers<T>>), block: (Work, I32)) {
-        let BlackwellConfig { head_dim, value_dim, keys, .. } = self.config;
-        if !is_pair() {
-            return self.source.load((side, ring), block, [keys, [head_dim, value_dim][side]]);
-        }
-        let (slot, [row, column]) = (ring.acquire(), [[keys / 2, 0], [0, value_dim / 2]][side]);
-        let view = [*slot, self.values[slot.index()]][side];
-        let at = block.0.k.at(block.1 * keys + rank() * row, rank() * column);
-        async_descriptor_load(self.source.maps[side], view, at, slot.expect_bytes(view.bytes()));
-    }
-
     /// A round ends the step `behind` and starts the step `ahead`, for one half after the other.
     fn mma(self) {
-        let BlackwellConfig { head_dim, value_dim, keys, early_keys, .. } = self.config;
         let (mut scores, mut sums) = (self.scores.producer(), self.sums.producer());
         let (mut queries, mut blocks) = (self.queries.consumer(), self.blocks.consumer());
-        let (mut probs, mut added) = (self.probs.consumer(), self.added.consumer());
-        let mut late_probs = self.late_probs.map(Ring::consumer);
+        let mut weights = Weights {
+            probs: self.probs.consumer(),
+            late_probs: self.late_probs.map(Ring::consumer),
+            added: self.added.consumer(),
+        };
         let (mut reader, rules) = (self.tiles.reader(), self.tiles.rules);
         let (mut behind, looks_ahead) = (Step::none(self.tiles.end()), self.config.looks_ahead());
         let mut ahead = behind.next(&mut reader, rules);
@@ -213,57 +205,13 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             let (mut rest, mut own_queries, mut own_sums) =
                 (blocks.clone(), queries.clone(), sums.clone());
             for half in val(0)..self.config.halves {
-                let frees = half == self.config.halves - 1;
                 rest = blocks.clone();
                 for starts in [looks_ahead, !looks_ahead] {
                     if !starts && behind.exists() {
-                        if behind.is_first {
-                            let _ = own_sums.clone().acquire();
-                        }
-                        let (v, sum, p) = (rest.wait(), own_sums.claim(), probs.wait());
-                        // An idle half's weights are 0, but that would not hide a NaN in V.
-                        let (is_busy, has_sum) = match rules.features.lists {
-                            true => (behind.visit.is_for(half), behind.has_sum(half)),
-                            false => (val(true), !behind.is_first),
-                        };
-                        let add = |keys: Range<usize>, has_earlier: Bool| {
-                            let shape = [keys.len(), value_dim / cluster_size_1d()];
-                            let v = self.values[v.index()].slice([keys.start, 0], shape);
-                            let p = subslice(*p, keys.start, keys.len());
-                            if is_busy {
-                                async_dot(p, v, sum.use_acc(has_earlier));
-                            }
-                        };
-                        add(Range { start: 0, end: early_keys }, has_sum);
-                        if let Some(late) = &mut late_probs {
-                            let _ = late.wait();
-                            add(Range { start: early_keys, end: keys }, val(true));
-                        }
-                        looks_ahead.then(|| added.claim().commit());
-                        if behind.left == 0 {
-                            sum.commit();
-                        }
-                        if frees {
-                            v.commit();
-                        }
+                        self.add_values((behind, half), &mut weights, &mut rest, &mut own_sums);
                     }
                     if starts && ahead.exists() {
-                        let (k, q) = (rest.wait(), own_queries.wait());
-                        let s = if self.config.keeps_apart() {
-                            scores.acquire()
-                        } else {
-                            scores.claim()
-                        };
-                        if !rules.features.lists || ahead.visit.is_for(half) {
-                            async_dot(*q, local_trans(subslice(*k, 0, head_dim)), s.use_acc(false));
-                        }
-                        s.commit();
-                        if ahead.left == 0 {
-                            q.commit();
-                        }
-                        if frees {
-                            k.commit();
-                        }
+                        self.score((ahead, half), &mut own_queries, &mut rest, &mut scores);
                     }
                 }
             }
@@ -277,6 +225,67 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             if ahead.exists() {
                 ahead = ahead.next(&mut reader, rules);
             }
+        }
+    }
+
+    /// Issues a half's S = Q Kᵀ. The last half frees the block.
+    fn score(
+        self,
+        (step, half): (Step, I32),
+        queries: &mut Consumer<Buffers<T>>,
+        blocks: &mut Consumer<Buffers<T>>,
+        scores: &mut Producer<Buffers<f32, Tensor>>,
+    ) {
+        let (k, q) = (blocks.wait(), queries.wait());
+        let s = if self.config.keeps_apart() { scores.acquire() } else { scores.claim() };
+        if !self.tiles.rules.features.lists || step.visit.is_for(half) {
+            async_dot(*q, local_trans(subslice(*k, 0, self.config.head_dim)), s.use_acc(false));
+        }
+        s.commit();
+        if step.left == 0 {
+            q.commit();
+        }
+        if half == self.config.halves - 1 {
+            k.commit();
+        }
+    }
+
+    /// Issues a half's O += P V. The last half frees the block.
+    fn add_values(
+        self,
+        (step, half): (Step, I32),
+        weights: &mut Weights<T>,
+        blocks: &mut Consumer<Buffers<T>>,
+        sums: &mut Producer<Buffers<f32, Tensor>>,
+    ) {
+        let BlackwellConfig { value_dim, keys, early_keys, halves, .. } = self.config;
+        if step.is_first {
+            let _ = sums.clone().acquire();
+        }
+        let (v, sum, p) = (blocks.wait(), sums.claim(), weights.probs.wait());
+        // An idle half's weights are 0, but that would not hide a NaN in V.
+        let (is_busy, has_sum) = match self.tiles.rules.features.lists {
+            true => (step.visit.is_for(half), step.has_sum(half)),
+            false => (val(true), !step.is_first),
+        };
+        let add = |keys: Range<usize>, has_earlier: Bool| {
+            let shape = [keys.len(), value_dim / cluster_size_1d()];
+            let v = self.values[v.index()].slice([keys.start, 0], shape);
+            if is_busy {
+                async_dot(subslice(*p, keys.start, keys.len()), v, sum.use_acc(has_earlier));
+            }
+        };
+        add(Range { start: 0, end: early_keys }, has_sum);
+        if let Some(late) = &mut weights.late_probs {
+            let _ = late.wait();
+            add(Range { start: early_keys, end: keys }, val(true));
+        }
+        self.config.looks_ahead().then(|| weights.added.claim().commit());
+        if step.left == 0 {
+            sum.commit();
+        }
+        if half == halves - 1 {
+            v.commit();
         }
     }
 
@@ -317,6 +326,14 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
 /// Where one of this CTA's halves starts in the tile.
 fn first_row(half: I32) -> I32 {
     (half * cluster_size_1d() + rank()) * HALF_ROWS
+}
+
+/// The cursors with which the `mma` role takes P.
+#[derive(State)]
+struct Weights<T: Half> {
+    probs: Consumer<Buffers<T, Tensor>>,
+    late_probs: Option<Consumer<Buffers<T, Tensor>>>,
+    added: Consumer,
 }
 
 /// One block of one tile, as the `mma` role sees it.

@@ -162,7 +162,13 @@ fn further(variant: Option<&str>, dtype: Dtype, dims: [usize; 2]) -> Vec<Entry> 
         (pass(variant, dtype, role, narrowest(dims, fit)), arch)
     };
     let passes = GENERATIONS.into_iter().flat_map(|arch| [(Forward, arch), (Backward, arch)]);
-    passes.chain((dims == [192, 128]).then_some((ForwardPair, Sm100f))).map(one).collect()
+    // A variant's arithmetic may need the scores and dP at once, for which this backward pair has no room.
+    let pairs = match (dims, variant) {
+        ([192, 128], None) => &[ForwardPair, BackwardPair][..],
+        ([192, 128], Some(_)) => &[ForwardPair],
+        _ => &[],
+    };
+    passes.chain(pairs.iter().map(|&role| (role, Sm100f))).map(one).collect()
 }
 
 fn block(dtype: Dtype) -> Vec<Entry> {

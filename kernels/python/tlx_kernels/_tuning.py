@@ -40,7 +40,7 @@ def tuning(
         scheduler: How tiles of work reach CTAs. Only Blackwell has `"launch_control"`.
         forward_ctas: How many CTAs share a tile of the forward pass. Only Blackwell has 2, for
             head dims up to 256.
-        backward_ctas: The same for the backward pass, and head dims up to 128.
+        backward_ctas: The same for the backward pass, with keys up to 192 and values up to 128.
         plan: An order for the forward pass's tiles, from `make_plan`.
         check_offsets: Copies offsets and used lengths to the host, and refuses any that fall or
             overrun. Each pass then waits for the GPU.

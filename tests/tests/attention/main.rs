@@ -1,6 +1,7 @@
 //! The shipped attention kernels and their switches, through `tlx_kernels::Attention`.
 
 mod blackwell_forward;
+mod blackwell_pair;
 mod blackwell_switches;
 mod division;
 mod hopper_switches;

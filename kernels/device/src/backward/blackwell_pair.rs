@@ -24,7 +24,7 @@
 
 use tlx::*;
 
-use super::blackwell_roles::{BlackwellConfig, KEYS, Roles, Sums, WARPGROUP_QUERIES, first_key};
+use super::blackwell_roles::{BlackwellConfig, KEYS, Roles, Sums, WARPGROUP_QUERIES};
 use super::{QuerySums, Steps, Tensors};
 use crate::interleaving::Interleaving;
 use crate::pair::{loaded, published, rank};

@@ -114,7 +114,8 @@ fn dense<T: Half, V: Variant>(entry @ (key, arch): &Entry, thrift: Thrift) -> Ve
             backward::blackwell::<T, V>(&config)
         }
         (Role::BackwardPair, _) => {
-            backward::blackwell_pair::<T, V>(&backward::BlackwellConfig::pair().thrifty(thrift))
+            let config = backward::BlackwellConfig::pair_with_dims(dims);
+            backward::blackwell_pair::<T, V>(&config.thrifty(thrift))
         }
         (Role::BackwardShort, _) => {
             backward::hopper_short::<T, V>(&backward::HopperConfig::new(head_dim).thrifty(thrift))

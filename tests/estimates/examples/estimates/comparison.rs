@@ -54,6 +54,7 @@ pub fn print() {
     }
     fa4_row("FlashAttention-4 backward, 2 CTAs", "backward");
     our_row("backward, 192 with 128", built("attention_backward_bf16_d192_v128"));
+    our_row("backward, 192 with 128, 2 CTAs", built("attention_backward_pair_bf16_d192_v128"));
     fa4_row("FlashAttention-4 backward, 192 with 128, 2 CTAs", "backward_d192");
     for (pass, is_backward) in [("forward", false), ("backward", true)] {
         let bundle = built(&format!("mxfp8_{pass}_e4m3_d128"));

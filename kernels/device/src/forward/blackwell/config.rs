@@ -121,6 +121,9 @@ pub(super) struct Registers {
     /// Whether the softmax has a second loop, for blocks that need no mask.
     pub peels: bool,
     pub speculates: bool,
+    /// Whether it keeps the mask's alignment in a register of its own. Short of predicates, ptxas would
+    /// spill the one that it shares with the scheduler.
+    pub owns_alignment: bool,
 }
 
 impl Registers {
@@ -132,6 +135,12 @@ impl Registers {
         let helpers = if config.head_dim > 256 && config.halves == 1 { 128 } else { helpers };
         // A variant's arithmetic would have to be done for parts of a block, and leaves no time idle.
         let speculates = config.speculate && !features.transforms && !features.is_pointwise;
-        Self { helpers, finish, peels, speculates }
+        Self {
+            helpers,
+            finish,
+            peels,
+            speculates,
+            owns_alignment: config.thrift == Thrift::Leanest,
+        }
     }
 }

@@ -11,6 +11,7 @@ use crate::forward::RESCALE_SLACK;
 use crate::forward::normaliser::Normaliser;
 use crate::mask::Mask;
 use crate::polynomial::exp2_partly_by_polynomial;
+use crate::tiles::Tiles;
 use crate::{Variant, Visit};
 
 /// Columns that are stored at once, so that a signal waits for only a short store.
@@ -51,8 +52,9 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             late_probs: self.late_probs.map(|ring| ring.lane(half, halves).producer()),
             added: self.added.lane(half, halves).producer(),
         };
-        for work in self.tiles.each() {
-            let (mask, mut entry) = (self.tiles.mask(work, first_row(half), HALF_ROWS), work.last);
+        let tiles = self.own_tiles();
+        for work in tiles.each() {
+            let (mask, mut entry) = (tiles.mask(work, first_row(half), HALF_ROWS), work.last);
             rows.softmax = Normaliser::new(rules, HALF_ROWS);
             while entry >= work.lowest {
                 let visit @ Visit { block, .. } = rules.visit(work, entry);
@@ -80,6 +82,14 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             normalisers.acquire().write(normaliser);
             self.tensors.store_lse(work, first_row(half), lse);
         }
+    }
+
+    fn own_tiles(self) -> Tiles<V> {
+        let mut tiles = self.tiles;
+        if self.registers.owns_alignment {
+            tiles.rules.problem.top_left = opaque(tiles.problem.top_left.to::<i32>()) != 0;
+        }
+        tiles
     }
 
     /// A step that hides no score, and is not the tile's first.

@@ -7,6 +7,9 @@ use proc_macro2::{Spacing, TokenStream, TokenTree};
 use quote::ToTokens;
 use syn::{Attribute, Block, ImplItem, Item, Signature, TraitItem, UseTree};
 
+/// Stands for the type in `Type::<T>::name` and `<Type>::name`, which may be any.
+pub const ANY_TYPE: &str = "Any type";
+
 /// A position in [`Index::files`].
 pub type FileId = usize;
 
@@ -15,6 +18,8 @@ pub struct Index {
     pub files: Vec<File>,
     pub functions: Vec<Function>,
     pub definitions: Vec<Definition>,
+    /// The names that a `type` or a `use .. as` gives to something else.
+    pub aliases: BTreeSet<String>,
 }
 
 pub struct File {
@@ -36,6 +41,8 @@ pub struct Function {
     /// For a method, the type or trait that it belongs to.
     pub owner: Option<Owner>,
     pub kind: Kind,
+    /// It is a type's own and takes no `self`, so only a path through that type calls it.
+    pub needs_path: bool,
     pub lines: usize,
     pub mentions: Vec<Mention>,
 }
@@ -90,8 +97,15 @@ impl Index {
                 };
                 for item in &block.items {
                     match item {
-                        ImplItem::Fn(f) => self.add_function(&[], &f.sig, &f.block, Some(&owner)),
+                        ImplItem::Fn(f) => {
+                            self.add_function(&[], &f.sig, &f.block, Some(&owner));
+                            self.functions.last_mut().expect("just added").needs_path =
+                                block.trait_.is_none() && f.sig.receiver().is_none();
+                        }
                         other => {
+                            if let ImplItem::Type(alias) = other {
+                                self.aliases.insert(alias.ident.to_string());
+                            }
                             self.add_definition(&owner.name, other);
                             self.definitions.last_mut().expect("just added").is_associated = true;
                         }
@@ -126,7 +140,10 @@ impl Index {
             Item::Use(import) => self.add_imports(&import.tree, Vec::new()),
             Item::Struct(definition) => self.add_definition(&definition.ident, definition),
             Item::Enum(definition) => self.add_definition(&definition.ident, definition),
-            Item::Type(definition) => self.add_definition(&definition.ident, definition),
+            Item::Type(definition) => {
+                self.aliases.insert(definition.ident.to_string());
+                self.add_definition(&definition.ident, definition);
+            }
             Item::Const(definition) => self.add_definition(&definition.ident, definition),
             Item::Static(definition) => self.add_definition(&definition.ident, definition),
             _ => {}
@@ -148,7 +165,8 @@ impl Index {
 
     fn add_code(&mut self, name: String, code: TokenStream, owner: Option<Owner>, kind: Kind) {
         let (lines, mentions) = (lines(code.clone()).len(), mentions(code));
-        self.functions.push(Function { file: self.file(), name, owner, kind, lines, mentions });
+        let (file, needs_path) = (self.file(), false);
+        self.functions.push(Function { file, name, owner, kind, needs_path, lines, mentions });
     }
 
     fn add_definition(&mut self, name: &impl ToString, tokens: &impl ToTokens) {
@@ -181,7 +199,10 @@ impl Index {
                 return group.items.iter().for_each(|tree| self.add_imports(tree, modules.clone()));
             }
             UseTree::Name(name) => Some((name.ident.to_string(), name.ident.to_string())),
-            UseTree::Rename(name) => Some((name.ident.to_string(), name.rename.to_string())),
+            UseTree::Rename(name) => {
+                self.aliases.insert(name.rename.to_string());
+                Some((name.ident.to_string(), name.rename.to_string()))
+            }
             UseTree::Glob(_) => None,
         };
         let file = self.file();
@@ -252,7 +273,7 @@ fn mentions(code: TokenStream) -> Vec<Mention> {
         if !colons(at.checked_sub(2)) {
             modules.clear();
         } else if punct(at.checked_sub(3), '>').is_some() {
-            modules = vec!["Self".to_owned()];
+            modules = vec![ANY_TYPE.to_owned()];
         }
         all.push(Mention::Path { modules: modules.clone(), name: name.clone() });
         modules.push(name);

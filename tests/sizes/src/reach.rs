@@ -2,12 +2,12 @@
 //!
 //! There are no types to go by, so doubt counts against the kernel: a method is reached once its
 //! type is mentioned and a method of its name is called on anything. For another crate's type, its
-//! trait must be in scope instead.
+//! trait must be in scope instead. A type's own function without `self` needs a path through the type.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ptr;
 
-use crate::index::{FileId, Function, Index, Kind, Mention, Owner};
+use crate::index::{ANY_TYPE, FileId, Function, Index, Kind, Mention, Owner};
 
 /// Every function that `kernel` reaches when it is given `types`, itself first.
 pub fn from<'a>(index: &'a Index, kernel: &'a Function, types: &[String]) -> Vec<&'a Function> {
@@ -19,7 +19,8 @@ pub fn from<'a>(index: &'a Index, kernel: &'a Function, types: &[String]) -> Vec
     let mut next = Some(kernel);
     while let Some(function) = next {
         reached.push(function);
-        search.follow(function.file, &function.mentions);
+        let owner = function.owner.as_ref().map_or(ANY_TYPE, |it| &it.name);
+        search.follow(function.file, owner, &function.mentions);
         let is_new = |function: &&Function| !reached.iter().any(|&old| ptr::eq(old, *function));
         next = index.functions.iter().filter(is_new).find(|function| search.reaches(function));
     }
@@ -36,6 +37,8 @@ struct Search<'a> {
     items: BTreeSet<(FileId, &'a str)>,
     /// The names that were called after `.` or `::`.
     methods: BTreeSet<&'a str>,
+    /// Those after `::` again, each with the name before it.
+    paths: BTreeSet<(&'a str, &'a str)>,
 }
 
 impl<'a> Search<'a> {
@@ -47,17 +50,21 @@ impl<'a> Search<'a> {
         for (file, name) in functions.chain(definitions.map(|it| (it.file, &it.name))) {
             homes.entry(name).or_default().insert(file);
         }
-        let (files, items, methods) = Default::default();
-        Self { index, homes, files, items, methods }
+        let (files, items, methods, paths) = Default::default();
+        Self { index, homes, files, items, methods, paths }
     }
 
-    fn follow(&mut self, file: FileId, mentions: &'a [Mention]) {
+    /// `owner` is what `Self` means.
+    fn follow(&mut self, file: FileId, owner: &'a str, mentions: &'a [Mention]) {
         self.files.insert(file);
         for mention in mentions {
             match mention {
                 Mention::Method(name) => drop(self.methods.insert(name)),
                 Mention::Path { modules, name } => {
-                    if !modules.is_empty() {
+                    if let Some(before) = modules.last() {
+                        let before = if before == "Self" { owner } else { before };
+                        let is_alias = self.index.aliases.contains(before);
+                        self.paths.insert((if is_alias { ANY_TYPE } else { before }, name));
                         self.methods.insert(name);
                     }
                     for (file, name) in self.resolve(file, modules, name) {
@@ -73,7 +80,7 @@ impl<'a> Search<'a> {
             let index = self.index;
             for definition in index.definitions.iter().filter(|d| d.name == name) {
                 if self.resolve(definition.file, &[], name).contains(&(file, name)) {
-                    self.follow(definition.file, &definition.mentions);
+                    self.follow(definition.file, ANY_TYPE, &definition.mentions);
                 }
             }
         }
@@ -94,7 +101,10 @@ impl<'a> Search<'a> {
                 .flat_map(|&file| self.resolve(file, &[], name))
                 .any(|it| own.contains(&it))
         };
-        let is_called = self.methods.contains(&*function.name);
+        let is_called = match function.needs_path {
+            true => [name, ANY_TYPE].iter().any(|&it| self.paths.contains(&(it, &function.name))),
+            false => self.methods.contains(&*function.name),
+        };
         match implements {
             // Operators, iterators and the like are called without being named.
             Some(foreign) if !is_ours(foreign) => is_seen(name),
@@ -224,17 +234,29 @@ mod tests {
     fn a_method_counts_if_its_type_and_its_name_are_reached() {
         let kernel = "#[tlx::kernel] fn k() { Outer::<f32>::new().inner.step(); s.field; }
             struct Outer<T> { inner: Inner }
-            impl<T> Outer<T> { fn new() {} fn idle() {} fn field() {} }
+            impl<T> Outer<T> { fn new() {} fn idle(self) {} fn field(self) {} }
             struct Inner;
-            impl Inner { fn step() {} }
+            impl Inner { fn step(self) {} }
             impl Add for Inner { fn add() {} }
             struct Stranger;
-            impl Stranger { fn step() {\n} }";
-        let twin = "struct Inner; impl Inner { fn step() {\n\n} }";
+            impl Stranger { fn step(self) {\n} }";
+        let twin = "struct Inner; impl Inner { fn step(self) {\n\n} }";
         assert_eq!(
             reached(&[("a.rs", kernel), ("twin.rs", twin)], &[]),
             ["add 1", "k 1", "new 1", "step 1"]
         );
+    }
+
+    #[test]
+    fn a_function_without_self_needs_a_path_through_its_type() {
+        let kernel =
+            "#[tlx::kernel] fn k(config: Config) { Part::new(); Alias::other(); x.idle(); }
+            struct Config;
+            impl Config { fn new() {\n} fn inner() {\n} fn other() {} fn idle() {} }
+            type Alias = Config;
+            struct Part;
+            impl Part { fn new() { Self::inner() } fn inner() {} }";
+        assert_eq!(reached(&[("a.rs", kernel)], &[]), ["inner 1", "k 1", "new 1", "other 1"]);
     }
 
     #[test]

@@ -135,12 +135,7 @@ impl Registers {
         let helpers = if config.head_dim > 256 && config.halves == 1 { 128 } else { helpers };
         // A variant's arithmetic would have to be done for parts of a block, and leaves no time idle.
         let speculates = config.speculate && !features.transforms && !features.is_pointwise;
-        Self {
-            helpers,
-            finish,
-            peels,
-            speculates,
-            owns_alignment: config.thrift == Thrift::Leanest,
-        }
+        let owns_alignment = config.thrift == Thrift::Leanest;
+        Self { helpers, finish, peels, speculates, owns_alignment }
     }
 }

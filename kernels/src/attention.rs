@@ -207,8 +207,8 @@ impl<'a> Attention<'a> {
     }
 
     /// Has 1 or 2 CTAs work on each tile of the backward pass. The default is 2 where that can be:
-    /// on Blackwell, at head dims from 72 to 128 or keys of up to 192 with values of up to 128, without
-    /// [`Scheduler::Counter`], a soft cap, ALiBi, dropout, blocks or MXFP8.
+    /// on Blackwell, at head dims from 72 to 128, without [`Scheduler::Counter`], a soft cap, ALiBi,
+    /// dropout, blocks or MXFP8. Plain attention also has it for keys of 136 to 192 with values of up to 128.
     pub fn backward_ctas(mut self, ctas: u32) -> Self {
         self.options.backward_ctas = Some(ctas);
         self

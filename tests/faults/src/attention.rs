@@ -10,7 +10,11 @@ pub const HEAD_DIM: usize = 128;
 /// The shipped kernel whose name starts with `kind`, such as `attention_forward`.
 pub fn shipped(kind: &str, arch: Arch) -> Bundle {
     let dims = if kind.starts_with("latent") { "64_v512".into() } else { HEAD_DIM.to_string() };
-    let wanted = format!("{kind}_bf16_d{dims}");
+    named(&format!("{kind}_bf16_d{dims}"), arch)
+}
+
+/// The shipped kernel of this name.
+pub fn named(wanted: &str, arch: Arch) -> Bundle {
     let (_, kernel) = KERNELS.iter().find(|(name, _)| *name == wanted).expect("it is shipped");
     kernel.bundle(arch).unwrap().clone()
 }

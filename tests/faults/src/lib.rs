@@ -6,6 +6,6 @@ mod attention;
 mod block;
 mod mutants;
 
-pub use attention::{Case, HEAD_DIM, Outputs, shipped};
+pub use attention::{Case, HEAD_DIM, Outputs, named, shipped};
 pub use block::run_block;
 pub use mutants::{Mutant, Verdict, mutants};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tlx_faults::{Case, HEAD_DIM, Mutant, Verdict, mutants, run_block, shipped};
+use tlx_faults::{Case, HEAD_DIM, Mutant, Verdict, mutants, named, run_block, shipped};
 use tlx_kernels::Scheduler;
 use tlx_reference::{Attention as Problem, Expected, Layout, Precision, Sizes};
 use tlx_runtime::{Arch, Bundle, Device, Kernel, SimulatorOptions, bf16};
@@ -91,7 +91,13 @@ type Trial = Box<dyn Fn(&Kernel) -> tlx_runtime::Result<bool>>;
 /// whose order of addition is free.
 fn trial(sound: &Bundle, is_forward: bool, recipe: &'static Recipe, seed: u64) -> Trial {
     let (arch, ctas) = (card(sound), sound.launch.cluster[0].max(1));
-    let problem = recipe.problem(HEAD_DIM.min(sound.constants["head_dim"] as usize));
+    let (problem, forward) = match sound.constants["head_dim"] as usize {
+        192 => (
+            recipe.problem(192).with_value_dim(128),
+            named("attention_forward_bf16_d192_v128", arch),
+        ),
+        head_dim => (recipe.problem(HEAD_DIM.min(head_dim)), shipped("attention_forward", arch)),
+    };
     let device = move || recipe.device(arch, ctas, seed);
     let mut case = Case::new(problem.clone());
     case.scheduler = Some(recipe.scheduler(arch, ctas));
@@ -101,10 +107,7 @@ fn trial(sound: &Bundle, is_forward: bool, recipe: &'static Recipe, seed: u64) -
     let expected = Expected::new(Box::leak(Box::new(problem)));
     let wide = |tensor: &Vec<bf16>| Vec::from_iter(tensor.iter().map(|&it| f64::from(it)));
     let passed = |error| panic!("{error}");
-    let outputs = case
-        .forward(&device(), &shipped("attention_forward", arch).into())
-        .map_err(passed)
-        .unwrap();
+    let outputs = case.forward(&device(), &forward.into()).map_err(passed).unwrap();
     expected.check_forward(&wide(&outputs.0), &outputs.1).unwrap();
     if is_forward {
         return Box::new(move |kernel| Ok(case.forward(&device(), kernel)? == outputs));
@@ -180,7 +183,7 @@ const fn deleted<const N: usize>(
 
 #[rustfmt::skip]
 const HARMLESS: &[Harmless<10>] = &[
-    deleted("bar.warp", [1, 9, 3, 8, 8, 0, 0, 3, 5, 3],
+    deleted("bar.warp", [1, 9, 3, 8, 7, 0, 0, 3, 5, 3],
         "no lane hands shared memory over by that signal alone"),
     deleted("bar.sync", [1, 0, 0, 1, 0, 3, 14, 5, 7, 0],
         "it takes the last turn, or no thread needs another's work"),
@@ -198,9 +201,9 @@ const HARMLESS: &[Harmless<10>] = &[
         "it covers only mbarriers, or a later fence covers the same"),
     deleted("fence.release", [0, 0, 0, 0, 1, 0, 0, 0, 0, 0],
         "an expectation of bytes hands nothing over"),
-    deleted("mbarrier.try_wait", [4, 4, 4, 2, 1, 0, 0, 0, 3, 3],
+    deleted("mbarrier.try_wait", [4, 4, 4, 2, 0, 0, 0, 0, 3, 3],
         "it is a first use, is implied, or only paces"),
-    Harmless { change: "on the next barrier", ..deleted("mbarrier.try_wait", [4, 1, 3, 2, 7, 0, 0, 3, 3, 0],
+    Harmless { change: "on the next barrier", ..deleted("mbarrier.try_wait", [4, 1, 3, 2, 9, 0, 0, 3, 3, 0],
         "that barrier's phase implies this one's") },
     deleted("tcgen05.fence", [0, 0, 4, 4, 6, 0, 0, 5, 10, 0],
         "no `tcgen05` access relies on that signal alone"),
@@ -281,6 +284,7 @@ mod cache;
 mod forwards;
 mod low_precision;
 mod teams;
+mod wide_pair;
 
 subjects! {
     hopper_forward: "attention_forward", Sm90a, 0;

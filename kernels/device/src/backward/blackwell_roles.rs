@@ -375,7 +375,8 @@ struct Staging<T: Half> {
     slot: I32,
     /// The columns of dQ that are read at once.
     held: usize,
-    /// Whether dK and dV are read whole, and not a slot's worth at a time.
+    /// Whether dK and dV are read whole, or in halves above 128 columns. Otherwise a slot's
+    /// worth is read at a time.
     reads_whole: bool,
 }
 
@@ -402,7 +403,7 @@ impl<T: Half> Staging<T> {
         release: impl Fn(),
     ) {
         let (shape, width) = (self.rounded.shape(), sums.shape()[1]);
-        let held = if self.reads_whole && width <= WIDEST { width } else { shape[1] };
+        let held = if self.reads_whole { width / width.div_ceil(WIDEST) } else { shape[1] };
         for first in (0..width).step_by(held) {
             let tile = local_load(subslice(sums, first, held));
             if first + held == width {

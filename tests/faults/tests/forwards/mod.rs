@@ -1,6 +1,6 @@
 //! Blackwell's forward pass on pairs, and in its other layouts of tensor memory.
 
-use tlx_kernels::KERNELS;
+use tlx_faults::named;
 use tlx_runtime::Arch;
 
 use super::{Harmless, deleted, judge, trials};
@@ -26,8 +26,7 @@ const HARMLESS: &[Harmless<3>] = &[
 ];
 
 fn mutate(kind: &str, arch: Arch, column: usize, step: usize) {
-    let (_, kernel) = KERNELS.iter().find(|(name, _)| *name == kind).expect("it is shipped");
-    let sound = kernel.bundle(arch).unwrap();
+    let sound = &named(kind, arch);
     judge(kind, sound, &trials("forward", sound), (HARMLESS, column), step);
 }
 

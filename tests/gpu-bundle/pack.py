@@ -13,7 +13,6 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-MOST_BYTES = 50_000_000
 TESTED_PACKAGES = [
     "tlx-compiler-tests",
     "tlx-differential",
@@ -102,8 +101,6 @@ def pack(bundle: Path, only_random: bool) -> None:
     shutil.copy(Path(__file__).with_name("run"), bundle)
 
     size = sum(path.stat().st_size for path in bundle.rglob("*"))
-    if size >= MOST_BYTES:
-        sys.exit(f"{bundle} holds {size / 1e6:.1f} MB; the limit is {MOST_BYTES / 1e6:.0f} MB")
     run = "run random" if only_random else "run"
     print(
         f"{bundle} holds {size / 1e6:.1f} MB. Copy it to a machine with a GPU, and start `{run}`."

@@ -1,3 +1,4 @@
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,6 +39,13 @@ def any_device(request: pytest.FixtureRequest) -> str:
     if request.param == "simulator":
         request.getfixturevalue("simulator")
     return "cuda" if request.param == "gpu" else "cpu"
+
+
+@pytest.fixture(scope="module")
+def decay() -> tlx_kernels.Variant:
+    if not (folder := os.environ.get("TLX_HOW_TO")):
+        pytest.skip("needs the how-to's bundles in TLX_HOW_TO, which `make test-python` sets")
+    return tlx_kernels.load_variant(folder, "decay")
 
 
 @pytest.fixture

@@ -129,8 +129,9 @@ def activated():
 
 
 def test_one_line_moves_pytorchs_onto_our_kernels(any_device):
-    inputs = three(any_device, 20, 30)
-    options = {"attn_mask": torch.rand(20, 30, device=any_device) < 0.6, "scale": 0.2}
+    # On a single block of keys, cuDNN gives the same bits as we do.
+    inputs = three(any_device, 20, 400)
+    options = {"attn_mask": torch.rand(20, 400, device=any_device) < 0.6, "scale": 0.2}
     before, expected = (with_gradients(partial(it, **options), *inputs) for it in (theirs, ours))
     assert not before[0].equal(expected[0])
     with activated():

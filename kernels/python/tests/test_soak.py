@@ -12,7 +12,13 @@ from itertools import accumulate
 import torch
 from conftest import needs_gpu
 
-from tlx_kernels import flash_attn_varlen_func, flash_attn_with_kvcache, tuning
+from tlx_kernels import (
+    Variant,
+    flash_attn_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+    tuning,
+)
 from tlx_kernels.selftest._reference import dense
 
 # Each has a forward and a backward pass, or is a call on a cache.
@@ -67,12 +73,32 @@ def error_on_a_cache(draw: random.Random) -> torch.Tensor:
     return (out[0] - exact).norm() / exact.norm()
 
 
-def run(seed: int, stream: torch.cuda.Stream, problems: int) -> float:
-    draw = random.Random(seed)
+def error_of_a_variant(draw: random.Random, decay: Variant) -> torch.Tensor:
+    """The same for the how-to's variant, or for the bias that says the same."""
+    length, heads = 8 * draw.randint(1, 40), draw.randint(1, 4)
+    make = partial(torch.randn, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    inputs = [make(2, length, heads, 64) for _ in "qkv"]
+    rates, places = torch.rand(heads, device="cuda"), torch.arange(length, device="cuda")
+    bias = -rates[:, None, None] * ((places[:, None] - places).abs() + 1).log2()
+    if draw.random() < 0.5:
+        out = decay(*inputs, rates=rates)
+    else:
+        bias = bias.bfloat16()
+        out = flash_attn_func(*inputs, bias=bias)
+    wide, dout = [x.detach().float().requires_grad_() for x in inputs], torch.randn_like(out)
+    exact = dense(*wide, bias=bias)[0]
+    found = [out, *torch.autograd.grad(out, inputs, dout)]
+    exact = [exact, *torch.autograd.grad(exact, wide, dout.float())]
+    errors = [(x - y).norm() / y.norm() for x, y in zip(found, exact, strict=True)]
+    return torch.stack(errors).detach().max()
+
+
+def run(seed: int, stream: torch.cuda.Stream, problems: int, decay: Variant) -> float:
+    draw, of_variant = random.Random(seed), partial(error_of_a_variant, decay=decay)
     with torch.cuda.stream(stream):
         worst = torch.zeros((), device="cuda")
         for _ in range(problems):
-            error_of = error_on_a_cache if draw.random() < 0.25 else error_of_a_problem
+            error_of = draw.choice([error_on_a_cache, of_variant, *[error_of_a_problem] * 3])
             worst = worst.maximum(error_of(draw))
         return worst.item()
 
@@ -86,11 +112,14 @@ def memory() -> tuple[int, int, int]:
 
 
 @needs_gpu
-def test_gpu_ten_thousand_launches() -> None:
+def test_gpu_ten_thousand_launches(decay: Variant) -> None:
     streams, used, errors = [torch.cuda.Stream(), torch.cuda.Stream()], [], []
-    with ThreadPoolExecutor(2) as pool:
+    # Each thread keeps its stream, as cuBLAS takes a workspace for each pair of them.
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
         for seeds, problems in [((0, 1), WARM_UP), ((2, 3), PROBLEMS)]:
-            errors += pool.map(partial(run, problems=problems), seeds, streams)
+            each = zip((first, second), seeds, streams, strict=True)
+            runs = [thread.submit(run, seed, it, problems, decay) for thread, seed, it in each]
+            errors += [it.result() for it in runs]
             used.append(memory())
     growth = [after - before for before, after in zip(*used, strict=True)]
     print(f"worst error {max(errors):.4f}; growth in bytes {growth}")

@@ -106,13 +106,6 @@ def test_both_passes_drop_the_same_weights_under_a_memory_budget(any_device, bud
     assert_equal([dv], [(first + second).detach().transpose(1, 3)])
 
 
-@pytest.fixture(scope="module")
-def decay() -> tlx.Variant:
-    if not (folder := os.environ.get("TLX_HOW_TO")):
-        pytest.skip("needs the how-to's bundles in TLX_HOW_TO, which `make test-python` sets")
-    return tlx.load_variant(folder, "decay")
-
-
 def test_a_variant_is_pickled_by_its_folder(decay: tlx.Variant) -> None:
     code = "import pickle, sys; print(pickle.load(sys.stdin.buffer))"
     child = subprocess.run(

@@ -6,17 +6,17 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from unittest.mock import patch
 
 import torch
+from fa4_trace import Steps
 from host_code import HostCode, Json, device_tensor
-from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
 SM_COUNT = 148
 # Buffer `i` is said to lie at `(TAG << 16 | i) << 32`. `src/recording.rs` moves such addresses.
@@ -25,18 +25,11 @@ TAG = 0xFA
 Problem = Callable[[ModuleType], dict[str, torch.Tensor]]
 
 
-class Trace(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class Trace(Steps):
     """The buffers, launches and fills of one problem."""
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.storages: list[torch.UntypedStorage] = []
-        self.steps: list[Json] = []
-
     def address(self, tensor: torch.Tensor) -> int:
-        if (storage := tensor.untyped_storage()) not in self.storages:
-            self.storages.append(storage)
-        start = (TAG << 16 | self.storages.index(storage)) << 32
+        start = (TAG << 16 | self.storage_number(tensor)) << 32
         return start + int(tensor.storage_offset()) * tensor.element_size()
 
     def place(self, tensor: torch.Tensor) -> Json:
@@ -55,21 +48,6 @@ class Trace(TorchDispatchMode):  # type: ignore[no-untyped-call]
         with _disable_current_modes(), unset_fake_temporarily():
             launches = code.launches(*map(convert, args))
         self.steps += [{"launch": {"module": module, **launch}} for launch in launches]
-
-    def __torch_dispatch__(
-        self,
-        func: OpOverload,
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        result = func(*args, **(kwargs or {}))
-        name = func.overloadpacket.__name__
-        if name in ("zeros", "zeros_like", "zero_"):
-            self.steps.append({"zero": self.place(result)})
-        elif not (func.is_view or name in ("empty", "empty_like", "device")):
-            raise NotImplementedError(f"FlashAttention-4 ran {func}, which cannot be replayed")
-        return result
 
 
 class Recorder:

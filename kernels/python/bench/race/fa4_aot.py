@@ -26,9 +26,8 @@ from typing import Any, cast
 from unittest.mock import patch
 
 import torch
-from torch._ops import OpOverload
+from fa4_trace import Steps
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 SM_COUNT = {"sm_90a": 132, "sm_100a": 148}  # H100 SXM and H200; B200
 PACKAGES = ("flash-attn-4", "nvidia-cutlass-dsl", "quack-kernels", "apache-tvm-ffi")
@@ -55,47 +54,25 @@ class Case:
     deterministic: bool = False
 
 
-class _Trace(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class _Trace(Steps):
     """Collects kernel launches and zero-fills, naming each storage they touch."""
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.steps: list[dict[str, Any]] = []
-        self.storages: list[torch.UntypedStorage] = []
+    def place(self, tensor: torch.Tensor) -> object:
+        return {
+            "storage": self.storage_number(tensor),
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "shape": list(tensor.shape),
+            "stride": list(tensor.stride()),
+            "offset": tensor.storage_offset(),
+        }
 
     def encode(self, value: object) -> object:
         if isinstance(value, (tuple, list)):
             return [self.encode(item) for item in value]
-        if not isinstance(value, torch.Tensor):
-            return value
-        storage = value.untyped_storage()
-        if storage not in self.storages:
-            self.storages.append(storage)
-        return {
-            "storage": self.storages.index(storage),
-            "dtype": str(value.dtype).removeprefix("torch."),
-            "shape": list(value.shape),
-            "stride": list(value.stride()),
-            "offset": value.storage_offset(),
-        }
+        return self.place(value) if isinstance(value, torch.Tensor) else value
 
     def launch(self, kernel: str, *args: object) -> None:
         self.steps.append({"kernel": kernel, "args": self.encode(args)})
-
-    def __torch_dispatch__(
-        self,
-        func: OpOverload,
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        result = func(*args, **(kwargs or {}))
-        name = func.overloadpacket.__name__
-        if name in ("zeros", "zeros_like", "zero_"):
-            self.steps.append({"zero": self.encode(result)})
-        elif not (func.is_view or name in ("empty", "empty_like", "device")):
-            raise NotImplementedError(f"FlashAttention-4 ran {func}, which cannot be replayed")
-        return result
 
 
 @dataclass

@@ -1,0 +1,1 @@
+../../../kernels/python/bench/race/fa4_trace.py

@@ -175,7 +175,7 @@ impl<V: Variant> Mask<V> {
     }
 
     /// The same rows, of which nothing can be worked out before a loop and then take its registers.
-    fn without_invariants(mut self) -> Self {
+    pub fn without_invariants(mut self) -> Self {
         let Sequence { batch, head, queries, keys, .. } = &mut self.sequence;
         [batch, head, queries, keys, &mut self.first].into_iter().for_each(|it| *it = opaque(*it));
         self.sequence.shift = self.rules.problem.shift(self.sequence.queries, self.sequence.keys);

@@ -282,9 +282,9 @@ macro_rules! subjects {
 
 mod cache;
 mod forwards;
+mod long_keys;
 mod low_precision;
 mod teams;
-mod wide_pair;
 
 subjects! {
     hopper_forward: "attention_forward", Sm90a, 0;

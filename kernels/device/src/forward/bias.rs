@@ -11,7 +11,7 @@ use crate::variants::BiasMap;
 #[derive(Clone, Copy)]
 pub(super) struct BiasBlocks {
     map: BiasMap,
-    ring: Ring<Buffers<u16>>,
+    bias: Ring<Buffers<u16>>,
     warpgroups: usize,
 }
 
@@ -24,17 +24,17 @@ pub(super) struct BiasLoader {
 
 impl BiasBlocks {
     pub fn new(map: BiasMap, warpgroups: usize, (keys, stages): (usize, usize)) -> Self {
-        let ring = Ring::new(local_alloc([WARPGROUP_ROWS, keys], stages * warpgroups), 1);
-        Self { map, ring, warpgroups }
+        let bias = Ring::new(local_alloc([WARPGROUP_ROWS, keys], stages * warpgroups), 1);
+        Self { map, bias, warpgroups }
     }
 
     pub fn loader(self) -> BiasLoader {
-        let lanes = (0..self.warpgroups).map(|id| self.ring.lane(id, self.warpgroups).producer());
+        let lanes = (0..self.warpgroups).map(|id| self.bias.lane(id, self.warpgroups).producer());
         BiasLoader { map: self.map, lanes: lanes.collect() }
     }
 
     pub fn of_warpgroup(self, id: I32) -> Consumer<Buffers<u16>> {
-        self.ring.lane(id, self.warpgroups).consumer()
+        self.bias.lane(id, self.warpgroups).consumer()
     }
 }
 

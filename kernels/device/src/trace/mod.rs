@@ -105,6 +105,9 @@ fn dense<T: Half, V: Variant>(entry @ (key, arch): &Entry, thrift: Thrift) -> Ve
             let config = if key.role == Role::ForwardPair { config.pair() } else { config };
             forward::blackwell::<T, V>(&config.thrifty(thrift))
         }
+        (Role::Backward, Arch::Sm90a) if dims == [192, 128] && is_bare::<V>(thrift) => {
+            backward::hopper::<T, V>(&backward::HopperConfig::long_keys())
+        }
         (Role::Backward, Arch::Sm90a) => {
             backward::hopper::<T, V>(&backward::HopperConfig::with_dims(dims).thrifty(thrift))
         }
@@ -127,6 +130,11 @@ fn dense<T: Half, V: Variant>(entry @ (key, arch): &Entry, thrift: Thrift) -> Ve
         _ => unreachable!("`{key}` is no kernel of dense attention"),
     };
     members::<V>(entry, kernel, companions::<V>)
+}
+
+/// Whether a backward pass may use all registers for itself.
+fn is_bare<V: Variant>(thrift: Thrift) -> bool {
+    thrift == Thrift::Usual && features::<V>(Pass::Backward).is_plain()
 }
 
 /// Dropout's generator bounds a narrow head, so larger tiles would only waste more rows. Most masks

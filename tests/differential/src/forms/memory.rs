@@ -118,7 +118,7 @@ fn atomics(forms: &mut Forms) {
     forms.add_code("atom<|.acq_rel.gpu|.relaxed.cta>.add.u32", "T T = T T", &atom);
     for form in [
         "<relaxed|acq_rel>.gpu.global.add.<u32|f32>",
-        "relaxed.gpu.global.max.s64",
+        "relaxed.gpu.global.max.s<32|64>",
         "acquire.gpu.global.or.b32",
         "release.gpu.global.max.s32",
     ] {

@@ -20,6 +20,8 @@ pub struct HopperConfig {
     pub result_stages: usize,
     /// Keeps K, and V, in registers for their products with each block, which spares shared memory.
     pub in_registers: [bool; 2],
+    /// Whether the warpgroups each take 64 keys, though those are longer than 128.
+    pub(super) has_long_keys: bool,
     pub(super) thrift: Thrift,
 }
 
@@ -46,7 +48,15 @@ impl HopperConfig {
             [head_dim, head_dim + value_dim].map(|held| sums + held / 4 <= 120)
         };
         let result_stages = if head_dim == 192 { 2 } else { 1 };
-        Self { head_dim, value_dim, stages, result_stages, in_registers, thrift: Thrift::Usual }
+        let (has_long_keys, thrift) = (false, Thrift::Usual);
+        Self { head_dim, value_dim, stages, result_stages, in_registers, has_long_keys, thrift }
+    }
+
+    /// Tiles of 128 keys for 192 with 128, which halve the additions to dQ that L2 must take. They leave no
+    /// registers to a variant.
+    pub(crate) fn long_keys() -> Self {
+        let usual = Self::with_dims([3 * PANEL, 2 * PANEL]);
+        Self { has_long_keys: true, result_stages: 1, in_registers: [false; 2], ..usual }
     }
 
     /// The same with K and V in shared memory, and with ever fewer queries at once.
@@ -63,7 +73,7 @@ impl HopperConfig {
     }
 
     pub(super) fn is_wide(self) -> bool {
-        self.head_dim.max(self.value_dim) > 2 * PANEL
+        self.head_dim.max(self.value_dim) > 2 * PANEL && !self.has_long_keys
     }
 
     /// Keys in a tile.

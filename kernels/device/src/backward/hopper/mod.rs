@@ -8,10 +8,11 @@
 //! | two warpgroups | 2 x 4 | the five products, and the arithmetic between     |
 //! | `store`        | 1     | adds dQ to its sums, and stores dK and dV, by TMA |
 //!
-//! How the warpgroups share the work depends on the head dim: see `narrow` and `wide`. A warpgroup's
+//! How the warpgroups share the work depends on the head dim: see `narrow`, `long` and `wide`. A warpgroup's
 //! products, loads and waits pass through one queue in order, so the length of its step is the bound.
 
 mod config;
+mod long;
 mod narrow;
 mod registers;
 mod short;
@@ -37,6 +38,8 @@ use crate::{Pass, Problem, Schedule, Variant};
 const WARPGROUPS: usize = 2;
 /// The rows of a product.
 const ROWS: usize = 64;
+/// The columns of dK or dV in a slot of results.
+const SLOT: usize = 2 * PANEL;
 
 /// Attention backward for Hopper.
 #[tlx::kernel]
@@ -68,7 +71,10 @@ fn run<T: Half, V: Variant>(
     let HopperConfig { head_dim, value_dim, stages, .. } = *config;
     let [k_width, v_width] = config.widths();
     export_constant("value_dim", value_dim);
-    assert!(config.is_wide() || stages[0] >= 2, "a tile's first step needs the last tile's K too");
+    assert!(
+        config.is_wide() || config.has_long_keys || stages[0] >= 2,
+        "a tile's first step needs the last tile's K too"
+    );
     assert!(config.is_wide() || stages[2] == stages[3], "a slot of Q also frees one of dO");
     assert!(config.is_wide() || stages[2] >= 2, "a step waits for the next one's Q");
     let (rows, block) = (config.keys(), config.queries());
@@ -81,7 +87,7 @@ fn run<T: Half, V: Variant>(
     };
     let tiles = tiles.in_passes(config.passes());
     let sums = local_alloc::<f32>([ROWS, k_width.min(PANEL)], WARPGROUPS * config.result_stages);
-    let rounded = sums.overlay([ROWS, k_width.max(v_width).min(2 * PANEL)], 0);
+    let rounded = sums.overlay([ROWS, k_width.max(v_width).min(SLOT)], 0);
     let roles = Roles {
         config: *config,
         registers: Registers::new(
@@ -103,7 +109,11 @@ fn run<T: Half, V: Variant>(
         roles.finisher().is_none() || config.has_short_kernel(tiles.rules.features),
         "this variant skips blocks, or leaves the short kernel too few registers"
     );
-    if config.is_wide() { wide::run(roles) } else { narrow::run(roles) }
+    match (config.has_long_keys, config.is_wide()) {
+        (true, _) => long::run(roles),
+        (_, true) => wide::run(roles),
+        _ => narrow::run(roles),
+    }
 }
 
 /// A slot for results holds up to 64 columns of dQ, or up to 128 of dK or dV.
@@ -185,7 +195,7 @@ impl<T: Half, V: Variant> Roles<T, V> {
         for work in self.tiles.each() {
             let column = self.first_column(work);
             let part = |part: usize| work.k.at(work.first + part * ROWS, column);
-            if self.config.is_wide() || is_short {
+            if self.config.stages[0] == 1 || is_short {
                 async_descriptor_prefetch_tensor(k, part(0));
                 (0..parts).for_each(|at| async_descriptor_prefetch_tensor(v, part(at)));
             }
@@ -289,13 +299,18 @@ impl<T: Half, V: Variant> Roles<T, V> {
         (warpgroup, row, column): Corner,
     ) {
         let at = self.tensors.dk_span(work).at(work.first + row, self.first_column(work) + column);
-        outbox.store(warpgroup, to, |slot| subslice(slot.1, 0, padded(columns).min(2 * PANEL)), at);
+        outbox.store(warpgroup, to, |slot| subslice(slot.1, 0, padded(columns).min(SLOT)), at);
     }
 }
 
 impl<T: Half> Outbox<T> {
     fn turns(&mut self) -> &mut Turns {
         self.turns.as_mut().expect("sums have turns")
+    }
+
+    /// Frees each warpgroup's next slot unread.
+    fn drop_next(&mut self) {
+        self.slots.iter_mut().for_each(|slots| slots.wait().release());
     }
 
     /// Stores a `part` of the warpgroup's next slot.
@@ -337,11 +352,14 @@ impl<T: Half> Cursors<T> {
         fill_with_dq(self.results.acquire(), dq);
     }
 
-    /// Hands up to 128 columns of dK or dV to the store role.
+    /// Hands dK or dV to the store role, a slot's worth at a time.
     fn stage(&mut self, rounded: Tile<T>) {
-        let slot = self.results.acquire();
-        local_store(subslice(slot.1, 0, rounded.shape()[1]), rounded);
-        slot.publish();
+        let columns = rounded.shape()[1];
+        for column in (0..columns).step_by(SLOT) {
+            let (slot, width) = (self.results.acquire(), SLOT.min(columns - column));
+            local_store(subslice(slot.1, 0, width), rounded.slice([0, column], [ROWS, width]));
+            slot.publish();
+        }
     }
 }
 

@@ -219,7 +219,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let (roles, mut outbox) = (self.roles, self.roles.outbox());
         let dropped = if roles.finisher().is_some() { 2 } else { 3 };
         for _ in val(0)..dropped {
-            outbox.slots.iter_mut().for_each(|slots| slots.wait().release());
+            outbox.drop_next();
         }
         for work in roles.tiles.each() {
             for step in roles.steps(work) {

@@ -1,4 +1,4 @@
-//! Head dims above 128, where dK or dV of 64 keys fills up to half of a warpgroup's registers.
+//! Most head dims above 128, where dK or dV of 64 keys fills up to half of a warpgroup's registers.
 //!
 //! | Warpgroup | Computes                     | Keeps |
 //! |-----------|------------------------------|-------|
@@ -14,16 +14,13 @@
 
 use tlx::*;
 
-use super::{Cursors, ROWS, Roles};
+use super::{Cursors, ROWS, Roles, SLOT};
 use crate::Variant;
 use crate::backward::Step;
 use crate::backward::dims::PANEL;
 use crate::backward::probs::Slice;
 use crate::registers::Thrift;
 use crate::resident::Resident;
-
-/// The columns of dK or dV in a slot.
-const SLOT: usize = 2 * PANEL;
 
 #[derive(Clone, Copy)]
 struct Pipeline<T: Half, V> {
@@ -348,10 +345,7 @@ impl<T: Half> Share<T> {
             keys.release();
         }
         self.stage_held(held);
-        let columns = sums.shape()[1];
-        for column in (0..columns).step_by(SLOT) {
-            self.cursors.stage(sums.slice([0, column], [ROWS, SLOT.min(columns - column)]));
-        }
+        self.cursors.stage(sums);
     }
 }
 

@@ -65,8 +65,9 @@ fn traced<T: Half, V: Variant>((key, arch): &Entry, thrift: Thrift) -> Result<Ke
         let config = if is_lean { config.lean() } else { config };
         Config { has_plain_path: key.variant.is_none(), ..config }
     };
+    let has_room = *arch != Arch::Sm90a && key.variant.is_none();
     match key.role {
-        Role::Decode(CacheFormat::Half) if head_dim(key) == 128 && *arch != Arch::Sm90a => {
+        Role::Decode(CacheFormat::Half) if head_dim(key) == 128 && has_room => {
             decode::<T, T, V>(&own(Config::blackwell()))
         }
         Role::Decode(CacheFormat::Half) => decode::<T, T, V>(&own(Config::new(head_dim(key), 2))),

@@ -20,11 +20,12 @@ const DECODE: [Recipe; 5] = [
     Recipe { lengths: LOST, ..ZIGZAG },
 ];
 
-/// The same for tiles of 64 rows.
-const WIDE: [Recipe; 3] = [
+/// The same for tiles of 64 rows. Every other one has pages for TMA.
+const WIDE: [Recipe; 4] = [
     Recipe { lengths: &[(1, 9), (1, 0), (2, 200), (1, 70)], heads: 24, causal: true, ..ZIGZAG },
     Recipe { lengths: &[(1, 640)], heads: 24, clusters: 2, ..ZIGZAG },
     Recipe { lengths: &[(1, 1); 19], heads: 17, ..ZIGZAG },
+    Recipe { lengths: &[(1, 9), (1, 0), (2, 200), (1, 70)], heads: 24, ..ZIGZAG },
 ];
 
 /// Each page size has copies of its own. The last two go round the ring of tiles.
@@ -39,19 +40,19 @@ const PREFILL: [Recipe; 6] = [
 
 #[rustfmt::skip]
 const HARMLESS: &[Harmless<5>] = &[
-    deleted("bar.warp", [16, 16, 11, 10, 11],
+    deleted("bar.warp", [16, 16, 16, 10, 11],
         "no lane hands shared memory over by that signal alone"),
-    deleted("bar.sync", [0, 0, 4, 1, 0],
+    deleted("bar.sync", [0, 0, 3, 1, 0],
         "it takes the last turn, or the next barrier orders as much"),
-    Harmless { change: "on another barrier", ..deleted("bar.sync", [0, 0, 5, 0, 0],
+    Harmless { change: "on another barrier", ..deleted("bar.sync", [0, 0, 6, 0, 0],
         "the whole task moves to an unused barrier") },
     deleted("cp.async.bulk.commit_group", [0, 0, 0, 2, 1],
         "the next copy's commit covers it"),
-    deleted("fence.proxy.async.shared", [1, 1, 7, 1, 1],
+    deleted("fence.proxy.async.shared", [1, 1, 12, 1, 1],
         "it covers only mbarriers, or another fence covers the same"),
-    deleted("mbarrier.try_wait", [2, 2, 4, 5, 4],
+    deleted("mbarrier.try_wait", [2, 2, 8, 5, 4],
         "it is a first use, is implied, or only paces"),
-    Harmless { change: "on the next barrier", ..deleted("mbarrier.try_wait", [2, 2, 7, 5, 8],
+    Harmless { change: "on the next barrier", ..deleted("mbarrier.try_wait", [2, 2, 8, 5, 8],
         "that barrier's phase implies this one's") },
     deleted("tcgen05.fence", [0, 0, 0, 0, 4],
         "no `tcgen05` access relies on that signal alone"),
@@ -61,7 +62,7 @@ const HARMLESS: &[Harmless<5>] = &[
         "it ends a branch, and the next store's wait comes before any signal"),
     deleted("wgmma.commit_group", [0, 0, 1, 0, 0],
         "the next product's commit covers it"),
-    deleted("wgmma.fence", [0, 0, 1, 2, 0],
+    deleted("wgmma.fence", [0, 0, 2, 2, 0],
         "none of its registers was used since the last fence"),
 ];
 

@@ -7,29 +7,38 @@ use super::{Harmless, deleted, judge, trials};
 
 #[rustfmt::skip]
 const HARMLESS: &[Harmless<2>] = &[
-    deleted("bar.warp", [6, 0],
+    deleted("bar.warp", [6, 9],
         "no lane hands shared memory over by that signal alone"),
     deleted("cp.async.bulk.commit_group", [6, 0],
         "the next copy's commit covers it"),
+    deleted("cp.async.bulk.wait_group", [0, 1],
+        "passing the last turn has waited"),
+    Harmless { change: "leaving one more pending", ..deleted("cp.async.bulk.wait_group", [0, 1],
+        "passing the last turn has waited") },
     deleted("fence.mbarrier_init", [1, 0],
         "the cluster's barrier releases as much"),
-    deleted("fence.proxy.async.shared", [1, 0],
+    deleted("fence.proxy.async.shared", [1, 1],
         "it covers only mbarriers"),
     deleted("fence.release", [1, 0],
         "an expectation of bytes hands nothing over"),
-    deleted("mbarrier.try_wait", [3, 0],
-        "a quarter's slot is freed after the tile's, so its wait implies this one"),
-    Harmless { change: "on the next barrier", ..deleted("mbarrier.try_wait", [3, 0],
+    deleted("mbarrier.try_wait", [3, 4],
+        "the wait for a slot that is freed later, or filled later, implies this one"),
+    Harmless { change: "on the next barrier", ..deleted("mbarrier.try_wait", [3, 3],
         "that barrier's phase implies this one's") },
     deleted("tcgen05.fence", [7, 0],
         "no `tcgen05` access relies on that signal alone"),
     deleted("tcgen05.wait::ld", [2, 0],
         "the next load's wait comes before any release"),
+    deleted("wgmma.commit_group", [0, 1],
+        "the next product's commit covers it"),
+    deleted("wgmma.fence", [0, 3],
+        "none of its registers was used since the last fence"),
 ];
 
 fn mutate(kind: &str, arch: Arch, column: usize, step: usize) {
     let sound = &named(kind, arch);
-    judge(kind, sound, &trials("backward_pair", sound), (HARMLESS, column), step);
+    let like = if arch == Arch::Sm90a { "backward" } else { "backward_pair" };
+    judge(kind, sound, &trials(like, sound), (HARMLESS, column), step);
 }
 
 subjects! {

@@ -59,7 +59,7 @@ pub(super) fn run<T: Half, V: Variant>(roles: Roles<T, V>) {
 #[tlx::device]
 impl<T: Half, V: Variant> Pipeline<T, V> {
     fn compute(self, id: I32) {
-        let (roles, mut cursors) = (self.roles, self.roles.cursors(id));
+        let (roles, cursors) = (self.roles, self.roles.cursors(id));
         let (own_dscores, dscores) = (self.dscores.producer(), self.dscores.consumer());
         let _ = cursors.statistics.peek();
         let mut warpgroup = Warpgroup { id, cursors, own_dscores, dscores };

@@ -27,6 +27,8 @@ def selftest(folder: Path, *arguments: str) -> tuple[int, str]:
         ("learning_backward_bf16_d128", "gradient 3 0."),
         ("sparse_backward_f16_d128", "two stages: out 0."),
         ("softcap_sparse_fp8_forward_e4m3_d128", "jagged, causal: out 0."),
+        ("masked_survey_backward_rows128", "gradient 2 0."),
+        ("masked_fp8_forward_e4m3_d128", "out 0."),
         ("block64_backward_bf16_d64", "causal, rotary: out 0."),
         ("mxfp8_forward_e4m3_d128", "jagged, causal: out 0."),
     ],

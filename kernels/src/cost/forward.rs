@@ -14,7 +14,7 @@ const SOFTMAX_FLOPS: [[f64; 2]; 2] = [[210.0, 150.0], [360.0, 150.0]];
 /// Above a head dim of 128, one CTA has too few slots to hide its loads. A pair takes this share of its time.
 const WIDE_PAIR: f64 = 0.75;
 /// The start and end of a tile take as long as this many steps.
-const TILE_STEPS: f64 = 0.75;
+pub(super) const TILE_STEPS: f64 = 0.75;
 const LAUNCH_MICROSECONDS: f64 = 2.5;
 /// With this many tiles for each multiprocessor, little is left to gain from splits.
 const ENOUGH_WAVES: f64 = 4.0;
@@ -32,7 +32,10 @@ impl Model<'_> {
 
     /// The most splits that might gain anything.
     pub fn useful_splits(&self, kernel: &Build, tiles: Tiles) -> usize {
-        (ENOUGH_WAVES / tiles.waves(self.clusters(kernel))).min(tiles.most).max(1.0) as usize
+        // Unequal tiles leave a longer tail.
+        let enough =
+            if self.keys.mean < self.keys.longest { 2.0 * ENOUGH_WAVES } else { ENOUGH_WAVES };
+        (enough / tiles.waves(self.clusters(kernel))).min(tiles.most).max(1.0) as usize
     }
 
     pub fn forward(&self, kernel: &Build, tiles: Tiles, splits: usize) -> f64 {

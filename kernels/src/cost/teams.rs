@@ -1,6 +1,7 @@
 //! The time of teams, and that of the general kernels over as few steps. Blackwell is taken to have
 //! Hopper's costs, as its `mma.sync` is no faster.
 
+use super::forward::TILE_STEPS;
 use super::{Lengths, Model};
 use crate::built::Build;
 use crate::contract::size;
@@ -31,8 +32,9 @@ const L2_RATE: f64 = 4e4;
 const GENERAL_TRAFFIC: f64 = 1.1;
 /// How much longer than its own model says the general forward pass takes over tiles of few steps.
 const FEW_STEPS: f64 = 1.2;
-// The general backward pass: the keys and the queries of a step, its time on Hopper, and that of the further launches.
+/// The keys and the queries of a general kernel's step.
 const GENERAL_ROWS: f64 = 128.0;
+// The general backward pass: a step's time on Hopper, and that of the further launches.
 const GENERAL_STEP: f64 = 3.6;
 const GENERAL_LAUNCHES: f64 = 5.0;
 
@@ -89,9 +91,12 @@ impl Model<'_> {
 
     /// What the general forward pass takes over short sequences, given its own `estimate`.
     pub fn general_forward(&self, estimate: f64) -> f64 {
-        // That is of sequences of the mean length, but for one.
-        let time = FEW_STEPS * estimate * self.keys.met() / self.keys.mean;
-        time.max(GENERAL_TRAFFIC * self.memory([2.0, 2.0]))
+        // That gives unequal sequences the whole blocks of their mean length, which few of them have.
+        let steps = |blocks: f64| blocks.max(1.0) + TILE_STEPS;
+        let [met, mean] = [self.keys.met(), self.keys.mean].map(|keys| keys / GENERAL_ROWS);
+        let share =
+            if self.keys.mean < self.keys.longest { steps(met) / steps(mean.ceil()) } else { 1.0 };
+        (FEW_STEPS * share * estimate).max(GENERAL_TRAFFIC * self.memory([2.0, 2.0]))
     }
 
     /// `None` unless a tile holds all keys or all queries.

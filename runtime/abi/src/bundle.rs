@@ -7,7 +7,7 @@ use crate::{Arch, Dtype, TileBox, log};
 /// The version of the file format that [`Bundle::to_bytes`] writes.
 const FORMAT_VERSION: u32 = 3;
 /// Higher levels gain a tenth, and take seven times as long.
-const ZSTD_LEVEL: i32 = 9;
+const ZSTD_LEVEL: i32 = 12;
 
 const MAGIC: &[u8; 4] = b"TLXB";
 

@@ -94,6 +94,7 @@ pub(crate) fn survey<V: Variant>(cut: &Cut, wanted: Wanted, problem: Problem, va
     num_warps(WARPS);
     let Wanted { survey_lists: lists, survey_block_rows: block_rows, survey_by_head: by_head } =
         wanted;
+    export_constant("surveyed_rows", cut.rows);
     export_constant("reads_head", reads_head(variant));
     let slots = Slots::new(problem, cut.pass, cut.rows).with_heads(lists.heads);
     let (work, rules) = (slots.locate(program_id(0)), Rules::new(problem, variant, *cut));

@@ -31,7 +31,7 @@ def check(kernel: Shipped, device: torch.device) -> bool:
     if kernel.role == "sign":
         return _takes_a_negative_scale(device)
     # A survey takes any head dim, and the widest has tiles of its own.
-    has_few_rows = kernel.role == "survey_backward" and kernel.constants["tile_rows"] < 128
+    has_few_rows = kernel.role == "survey_backward" and kernel.constants["surveyed_rows"] < 128
     head_dim, value_dim = kernel.dims or [256 if has_few_rows else 128] * 2
 
     def passes(case: Case) -> bool:

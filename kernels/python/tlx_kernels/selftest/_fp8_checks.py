@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, create_mask
+from torch.nn.attention.flex_attention import create_block_mask
 
 from .. import _native, _notes
 from .._low_precision import fp8_attention, mxfp8_attention
@@ -198,7 +198,8 @@ def check_forward(
         if blocks is not None:
             mask["visible"] = visible_scores(blocks[index], len(qkv[0]), len(qkv[1]))
         elif is_striped:
-            mask["visible"] = create_mask(_stripes, 1, 1, len(qkv[0]), len(qkv[1]), device)[0]
+            queries, keys = (torch.arange(len(it), device=device) for it in qkv[:2])
+            mask["visible"] = _stripes(queries, queries, queries[:, None], keys)[None]
         exact, exact_lse = _reference.dense(*qkv, **mask)
         plain = fp8.forward(
             qkv[0], qkv[1], qkv[2], None if is_mx else unit, constants=constants or {}, **mask

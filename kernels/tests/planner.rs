@@ -1,4 +1,4 @@
-//! How much of a card the planner's choices keep busy.
+//! What the planner chooses for a whole card.
 
 use tlx_kernels::runtime::{Arch, Buffer, Device, Recording, SimulatorOptions, bf16};
 use tlx_kernels::{Attention, Gradients};
@@ -22,11 +22,15 @@ const SHAPES: [Shape; 12] = [
     (2, [2048, 2048], [16, 1], 128),
 ];
 
-/// The multiprocessors that get a CTA of the forward pass, and of the backward pass.
-fn busy(arch: Arch, sms: u32, (batch, [queries, keys], [heads, kv_heads], dim): Shape) -> [u32; 2] {
+fn card(arch: Arch, sms: u32) -> Device {
     let mut options = SimulatorOptions::default();
     options.resident_ctas = sms;
-    let device = Device::simulator_with(arch, options);
+    Device::simulator_with(arch, options)
+}
+
+/// The multiprocessors that get a CTA of the forward pass, and of the backward pass.
+fn busy(arch: Arch, sms: u32, (batch, [queries, keys], [heads, kv_heads], dim): Shape) -> [u32; 2] {
+    let device = card(arch, sms);
     let shapes = [[batch, queries, heads, dim], [batch, keys, kv_heads, dim]];
     let sides = [0, 0, 0, 1, 1, 1];
     let buffers =
@@ -61,4 +65,25 @@ fn blackwell_leaves_no_more_multiprocessors_idle_than_hopper() {
         }
     }
     assert!(worse.is_empty(), "{}", worse.join("\n"));
+}
+
+/// The kernels of a forward pass over jagged sequences of up to 256 tokens, and this `mean` length.
+fn kernels_at(mean: usize) -> Vec<String> {
+    let (device, [batch, heads, dim]) = (card(Arch::Sm90a, 132), [768, 4, 128]);
+    let rows = batch * mean;
+    let [q, out] = [(); 2].map(|()| Buffer::<bf16>::zeros(&device, rows * heads * dim).unwrap());
+    let [q, out] = [&q, &out].map(|it| it.view(&[rows, heads, dim]).unwrap());
+    let lse = Buffer::<f32>::zeros(&device, heads * rows).unwrap();
+    let offsets = Vec::from_iter((0..=batch).map(|sequence| (sequence * mean) as i32));
+    let offsets = Buffer::from_slice(&device, &offsets).unwrap();
+    let offsets = offsets.view(&[batch + 1]).unwrap();
+    let attention = Attention::new(q, q, q).q_offsets(offsets).k_offsets(offsets).longest_keys(256);
+    let recording =
+        Recording::of(&device, || attention.forward(&device, out, lse.view(&[heads, rows])?));
+    Vec::from_iter(recording.unwrap().launches().into_iter().map(|(name, _)| name.to_string()))
+}
+
+#[test]
+fn a_mean_length_just_past_a_block_keeps_the_kernel() {
+    assert_eq!(kernels_at(130), kernels_at(127));
 }

@@ -83,13 +83,21 @@ impl<'c> Lowering<'_, 'c> {
                 let wanted = mask.map_or(e.bool(true), |mask| self.tile(mask)[register]);
                 let read = e.select(wanted, e.i32(bytes), e.i32(0));
                 let target = address_of(corner, bytes);
-                let operands = [target, self.element(pointer, offsets, register), read, policy];
-                match eviction {
-                    Eviction::Normal => e.run(&name, &operands[..3]),
-                    _ => _ = e.asm(&hinted, "r,l,r,l,~{memory}", &[], &operands),
+                let source = self.element(pointer, offsets, register);
+                if eviction == Eviction::Normal {
+                    e.run(&name, &[target, source, read]);
+                } else {
+                    let operands = [self.in_one_register(target), source, read, policy];
+                    e.asm(&hinted, "r,l,r,l,~{memory}", &[], &operands);
                 }
             }
         });
+    }
+
+    /// Before 13.4, ptxas makes an illegal instruction of a `cp.async` with a policy if it finds a
+    /// uniform term in the shared `address`. It does not see through this `prmt`, which changes nothing.
+    fn in_one_register(&self, address: V<'c>) -> V<'c> {
+        self.e.asm("prmt.b32 $0, $1, 0, 0x3210;", "=r,r", &[self.e.ty(Dtype::I32)], &[address])[0]
     }
 
     fn copy_remote(&self, from: View, to: View, barrier: Barrier) {

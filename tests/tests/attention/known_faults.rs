@@ -187,17 +187,27 @@ fn far_apart(target: Target, shape: [usize; 3], stride: usize, second: usize) ->
 }
 
 fn more_sequences_than_a_grid_axis_holds(target: Target) {
-    let (device, heads) = (target.device(), [1, 1, 8]);
+    let device = target.device();
     if target == Target::Gpu {
-        let offsets = Vec::from_iter((0..=80_000).map(|sequence| 16 * sequence));
-        let problem = jagged(Bf16, heads, &offsets, &offsets);
-        let packed = check(&device, &problem);
-        assert!(Run::default().results(&device, &dense(Bf16, heads, [80_000, 16, 16])) == packed);
+        packed_as_dense(&device, 80_000);
     } else {
         // A plan spares the simulator the empty sequences, which `make sweep` visits.
         let forward = Problem { dout: None, ..around_sequence_65536() };
         Run { planned: true, ..Run::default() }.check(&device, &forward);
+        packed_as_dense(&device, 8);
     }
+}
+
+/// Teams take the dense batch by default, so the bits agree only if both are kept to one kernel.
+fn packed_as_dense(device: &Device, batch: usize) {
+    let offsets = Vec::from_iter((0..=batch as i32).map(|sequence| 16 * sequence));
+    let (heads, general) = ([1, 1, 8], Run { splits: Some(1), ..Run::default() });
+    let problems = [jagged(Bf16, heads, &offsets, &offsets), dense(Bf16, heads, [batch, 16, 16])];
+    let [packed, dense] = problems.map(|problem| {
+        check(device, &problem);
+        general.results(device, &problem)
+    });
+    assert!(packed == dense);
 }
 
 /// The sequences before these have no rows.

@@ -19,7 +19,7 @@ Timer = Callable[[Run], float]
 PEERS = {"cuDNN": Case.cudnn, "FA4": Case.flash_attention_4}
 _ROUNDS = 5
 # A choice must take at most this share of the planner's time, both when it wins and afterwards.
-_MARGIN = 0.98
+_MARGIN = 0.95
 _PLANNER = "the planner"
 
 

@@ -33,7 +33,7 @@ impl<T: Element> Vectors<T> {
     }
 
     /// These vectors without their first `columns`.
-    pub fn from_column(self, columns: usize) -> Self {
+    pub fn skip_columns(self, columns: usize) -> Self {
         Self { data: self.data + columns, width: self.width - columns, ..self }
     }
 

@@ -129,7 +129,7 @@ impl<T: Half> Pipeline<T> {
         let (Config { head_dim, loaders, .. }, cache) =
             (self.feed.config, self.feed.arguments.cache);
         let rows = slot.part(0, loaders, id);
-        cache.copy(cache.v.from_column(half * HALF), block, subslice(rows, 0, HALF));
+        cache.copy(cache.v.skip_columns(half * HALF), block, subslice(rows, 0, HALF));
         if half == 1 {
             cache.copy(cache.k, block, subslice(rows, HALF, head_dim));
         }

@@ -54,7 +54,7 @@ class Case:
     deterministic: bool = False
 
 
-class _Trace(Steps):
+class _Trace(Steps):  # type: ignore[no-untyped-call]
     """Collects kernel launches and zero-fills, naming each storage they touch."""
 
     def place(self, tensor: torch.Tensor) -> object:

@@ -198,8 +198,8 @@ def check_forward(
         if blocks is not None:
             mask["visible"] = visible_scores(blocks[index], len(qkv[0]), len(qkv[1]))
         elif is_striped:
-            queries, keys = (torch.arange(len(it), device=device) for it in qkv[:2])
-            mask["visible"] = _stripes(queries, queries, queries[:, None], keys)[None]
+            rows, columns = (torch.arange(len(it), device=device) for it in qkv[:2])
+            mask["visible"] = _stripes(rows, rows, rows[:, None], columns)[None]
         exact, exact_lse = _reference.dense(*qkv, **mask)
         plain = fp8.forward(
             qkv[0], qkv[1], qkv[2], None if is_mx else unit, constants=constants or {}, **mask

@@ -17,9 +17,10 @@ use crate::own::Arguments;
 use crate::problem::{MAX_COUNT, Problem, heads_first, stand_in};
 use crate::query_gradient::QueryGradient;
 use crate::restoration;
-use crate::schedule::{Schedule, Work};
+use crate::schedule::{Schedule, Work, countable};
 use crate::scratch::Parts;
-use crate::sparse::Lists;
+use crate::sparse::{Lists, slots};
+use crate::strided::{Strided, names};
 use crate::teams::Teams;
 use crate::{Attention, MxScales};
 
@@ -206,6 +207,7 @@ impl<'a> Pass<'a> {
             problem.audit(device, &backward, &own)?;
             self.dq.start(device, problem, dq)?;
             self.prepare(&scratch, out, gradients)?;
+            self.mend_deltas(&scratch, lse, gradients, &own)?;
             if !problem.options().scores.is_within_hooks {
                 learned.iter().try_for_each(|(_, sums)| device.zero(*sums))?;
             }
@@ -307,6 +309,34 @@ impl<'a> Pass<'a> {
         unsafe { self.prepare.launch(self.device, side.tiles(self.prepare.tile_rows), &args) }
     }
 
+    /// Under a variant's own normaliser, `out` is too coarse for the deltas of some rows.
+    fn mend_deltas(
+        &self,
+        scratch: &Scratch,
+        lse: Tensor,
+        gradients: &Gradients,
+        own: &Arguments,
+    ) -> Result<()> {
+        let Self { device, problem, .. } = *self;
+        let Attention { q, k, v, .. } = *problem.inputs;
+        if !self.backward.exports("normalises") || !problem.has_scores() {
+            return Ok(());
+        }
+        let kernel = self.backward.needed(device, Companion::Delta, "variant")?;
+        let delta = scratch.part::<f32>(DELTA)?;
+        let statistics =
+            [("lse", lse.into()), ("dlse", gradients.dlse.into()), ("delta", delta.into())];
+        let mut args = [&statistics[..], &problem.arguments(), own].concat();
+        let names = [names!("q"), names!("k"), names!("v"), names!("dout")];
+        for (tensor, names) in [q, k, v, gradients.dout].into_iter().zip(names) {
+            args.extend(Strided::vectors(tensor)?.arguments(names));
+        }
+        let ctas = countable(slots(problem, problem.out, kernel.tile_rows) * problem.out.heads)?;
+        // SAFETY: the tensors have the extents that the counts describe, and the kernel clamps the
+        // offsets to those.
+        unsafe { kernel.launch(device, ctas, &args) }
+    }
+
     fn sinks(
         &self,
         scratch: &Scratch,
@@ -320,9 +350,7 @@ impl<'a> Pass<'a> {
         if !self.backward.exports("has_sink") {
             return self.problem.sum_gradient_of_sinks(self.device, &statistics, learned);
         }
-        let kernel = self.backward.companion(self.device, Companion::Sinks);
-        let lack = || format!("`{}_sinks` was left out of its build", self.backward.bundle.name);
-        let kernel = kernel.ok_or_else(|| refuse("variant", lack()))?;
+        let kernel = self.backward.needed(self.device, Companion::Sinks, "variant")?;
         // SAFETY: both have an element for each row, and the kernel clamps the offsets to those.
         unsafe { self.problem.launch_for_each_head(self.device, kernel, &statistics, own) }
     }

@@ -4,6 +4,7 @@ use tlx_catalogue::{Companion, KernelKey, Role};
 use tlx_runtime::abi::Param;
 use tlx_runtime::{Arch, Arg, Bundle, Device, Kernel, Order, Result};
 
+use crate::checks::refuse;
 use crate::contract;
 use crate::library::Library;
 use crate::own::Fields;
@@ -82,6 +83,13 @@ impl<'a> Build<'a> {
             self.origin.filter(|(_, key)| key.variant.is_some() || key.is_sparse)?;
         let wanted = key.with_companion(companion);
         library.builds(device.arch(), wanted.role, move |key| *key == wanted).next()
+    }
+
+    /// The same, for one that it cannot do without. The error blames the caller's `option`.
+    pub fn needed(&self, device: &Device, companion: Companion, option: &str) -> Result<Self> {
+        let (pass, name) = (&self.bundle.name, companion.name());
+        let lack = || refuse(option, format!("`{pass}_{name}` was left out of its build"));
+        self.companion(device, companion).ok_or_else(lack)
     }
 
     /// The fields of its variant.

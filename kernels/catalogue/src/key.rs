@@ -130,6 +130,8 @@ pub enum Companion {
     Tables,
     /// Gives the gradient of its sink.
     Sinks,
+    /// Gives the deltas that its own normaliser needs more exactly than the output has them.
+    Delta,
     /// Lists the blocks of each tile of a sparse pass.
     List,
     /// Lists them from the variant's own mask.
@@ -289,7 +291,8 @@ impl Role {
 }
 
 impl Companion {
-    pub const ALL: [Self; 5] = [Self::Audit, Self::Tables, Self::Sinks, Self::List, Self::Survey];
+    pub const ALL: [Self; 6] =
+        [Self::Audit, Self::Tables, Self::Sinks, Self::Delta, Self::List, Self::Survey];
 
     /// The last word of its name.
     pub fn name(self) -> &'static str {
@@ -297,6 +300,7 @@ impl Companion {
             Self::Audit => "audit",
             Self::Tables => "tables",
             Self::Sinks => "sinks",
+            Self::Delta => "delta",
             Self::List => "list",
             Self::Survey => "survey",
         }

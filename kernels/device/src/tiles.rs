@@ -120,6 +120,7 @@ impl<V: Variant> Tiles<V> {
         let rules = Rules::new(problem, variant, Cut { pass, rows, block, passes: 1 });
         export_constant("skips", rules.features.skips());
         export_constant("has_sink", rules.features.has_sink);
+        rules.features.normalises.then(|| export_constant("normalises", true));
         let (packing, splits) = division(rules.features);
         export_constant("packs", packing.is_some());
         export_constant("splits", splits.is_some());

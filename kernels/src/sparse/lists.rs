@@ -39,14 +39,9 @@ impl<'a> Lists<'a> {
             let reason = format!("with blocks or a mask, a head serves at most {MAX_GROUP} others");
             return Err(refuse("k", reason));
         }
-        let own = |option, companion: Companion| {
-            let (pass_name, name) = (&pass.bundle.name, companion.name());
-            let lack = || refuse(option, format!("`{pass_name}_{name}` was left out of its build"));
-            pass.companion(device, companion).ok_or_else(lack)
-        };
         let writer = match problem.options().scores.variant {
-            _ if pass.is_sparse() => own("blocks", Companion::List),
-            Some(_) => own("variant", Companion::Survey),
+            _ if pass.is_sparse() => pass.needed(device, Companion::List, "blocks"),
+            Some(_) => pass.needed(device, Companion::Survey, "variant"),
             None => {
                 let (is_backward, rows) = (pass.role.is_backward(), pass.tile_rows);
                 of_masks(device, problem, Role::Survey { is_backward, rows })

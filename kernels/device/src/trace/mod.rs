@@ -10,7 +10,7 @@ mod teams;
 
 use tlx::*;
 use tlx_abi::{Arch, Dtype};
-use tlx_catalogue::{self as catalogue, Entry, KernelKey, Role};
+use tlx_catalogue::{self as catalogue, Companion, Entry, KernelKey, Role};
 
 pub use fp8::{Fp8Format, fp8_kernels, sparse_fp8_kernels};
 pub use shipped::shipped;
@@ -129,7 +129,17 @@ fn dense<T: Half, V: Variant>(entry @ (key, arch): &Entry, thrift: Thrift) -> Ve
         (Role::Blank, _) => backward::blank::<T>(&rows),
         _ => unreachable!("`{key}` is no kernel of dense attention"),
     };
-    members::<V>(entry, kernel, companions::<V>)
+    [members::<V>(entry, kernel, companions::<V>), delta::<T, V>(entry)].concat()
+}
+
+/// The companion of a 16-bit backward pass whose variant has a normaliser of its own.
+fn delta<T: Half, V: Variant>((key, arch): &Entry) -> Vec<Member> {
+    let is_needed =
+        key.role.is_pass() && key.role.is_backward() && features::<V>(Pass::Backward).normalises;
+    let trace = || backward::delta::<T, V>(&key.is_sparse);
+    Vec::from_iter(
+        is_needed.then(|| member(&(key.with_companion(Companion::Delta), *arch), trace())),
+    )
 }
 
 /// Whether a backward pass may use all registers for itself.
@@ -167,7 +177,8 @@ fn sparse<T: Half, V: Variant>(entry @ (key, arch): &Entry, thrift: Thrift) -> V
         }
         _ => unreachable!("`{key}` is no pass of sparse attention"),
     };
-    members::<V>(entry, kernel, sparse_companions::<V>)
+    [members::<V>(entry, kernel, sparse_companions::<V>), delta::<T, Listed<V, true>>(entry)]
+        .concat()
 }
 
 /// A traced kernel under its key, followed by its companions if it is a pass.

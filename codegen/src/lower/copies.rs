@@ -76,7 +76,9 @@ impl<'c> Lowering<'_, 'c> {
         let hinted =
             format!("cp.async.{cache}.shared.global.L2::cache_hint [$0], [$1], {bytes}, $2, $3;");
         let [policy, _] = self.cache_hint(eviction);
-        let mut address_of = self.addresser(to, layout.thread.clone());
+        let is_hinted = eviction != Eviction::Normal;
+        let hold = |base| if is_hinted { self.in_one_register(base) } else { base };
+        let mut address_of = self.addresser_through(to, layout.thread.clone(), hold);
         let starts = layout.registers().enumerate().filter(|(_, at)| at[at.len() - 1] % run == 0);
         e.when(self.holds_first_copy(&layout), || {
             for (register, corner) in starts {
@@ -84,11 +86,10 @@ impl<'c> Lowering<'_, 'c> {
                 let read = e.select(wanted, e.i32(bytes), e.i32(0));
                 let target = address_of(corner, bytes);
                 let source = self.element(pointer, offsets, register);
-                if eviction == Eviction::Normal {
-                    e.run(&name, &[target, source, read]);
+                if is_hinted {
+                    e.asm(&hinted, "r,l,r,l,~{memory}", &[], &[target, source, read, policy]);
                 } else {
-                    let operands = [self.in_one_register(target), source, read, policy];
-                    e.asm(&hinted, "r,l,r,l,~{memory}", &[], &operands);
+                    e.run(&name, &[target, source, read]);
                 }
             }
         });
@@ -97,7 +98,7 @@ impl<'c> Lowering<'_, 'c> {
     /// Before 13.4, ptxas makes an illegal instruction of a `cp.async` with a policy if it finds a
     /// uniform term in the shared `address`. It does not see through this `prmt`, which changes nothing.
     fn in_one_register(&self, address: V<'c>) -> V<'c> {
-        self.e.asm("prmt.b32 $0, $1, 0, 0x3210;", "=r,r", &[self.e.ty(Dtype::I32)], &[address])[0]
+        self.e.asm("prmt.b32 $0, $1, 0, 0x3210;", "=r,r", &[address.get_type()], &[address])[0]
     }
 
     fn copy_remote(&self, from: View, to: View, barrier: Barrier) {

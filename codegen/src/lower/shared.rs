@@ -160,6 +160,16 @@ impl<'c> Lowering<'_, 'c> {
         view: View,
         threads: Layout,
     ) -> impl FnMut(Shape, usize) -> V<'c> {
+        self.addresser_through(view, threads, |base| base)
+    }
+
+    /// The same, where each base, to which accesses add constants, first passes through `hold`.
+    pub(super) fn addresser_through(
+        &self,
+        view: View,
+        threads: Layout,
+        hold: impl Fn(V<'c>) -> V<'c>,
+    ) -> impl FnMut(Shape, usize) -> V<'c> {
         let memory = SharedLayout::of(&self.kernel.buffers[view.buffer]);
         // Accesses whose offsets differ by one constant in every thread share an address register.
         let mut bases: HashMap<Vec<usize>, (V<'c>, usize)> = HashMap::new();
@@ -180,7 +190,7 @@ impl<'c> Lowering<'_, 'c> {
                     origin = Some((offset, offsets.clone()));
                     (offset, offsets[0])
                 });
-                (e.offset(self.shared, Dtype::U8, offset), first)
+                (hold(e.offset(self.shared, Dtype::U8, offset)), first)
             };
             let (base, first) = *bases.entry(pattern).or_insert_with(compute);
             e.offset_bytes(base, offsets[0].wrapping_sub(first))

@@ -139,8 +139,9 @@ gallery: tools
 	cargo tlx report -p tlx-examples --features gallery --check
 
 # Builds 200 random variants at three head dims for both cards, and checks some on the simulator.
+# ARGS="[--usual] COUNT FIRST_SEED"; with --usual it does not search for configurations that do not spill.
 random-variants: tools
-	cargo run -p tlx-random-variants
+	cargo run -p tlx-random-variants -- $(ARGS)
 
 # The crate of docs/variants.md in target/how-to, and its bundles in target/how-to/kernels.
 how-to: tools

@@ -137,10 +137,12 @@ fn choose(
     let (left, right) = (problem.window.0 != NO_BOUND, problem.window.1 != NO_BOUND);
     let claims_late = build.exports("splits") && waves > 2;
     let slides = work.is_backward && (left && right || (left || right) && claims_late);
+    // A backward tile of wide heads has few keys for the queries that it reads, so it gains without a mask too.
+    let rereads = work.is_backward && claims_late && build.value_dim > 192;
     // Lists differ in length.
     let ranking = if build.takes_lists() {
         [Counter, Zigzag, LaunchControl]
-    } else if lengths_vary || slides {
+    } else if lengths_vary || slides || rereads {
         [LaunchControl, Counter, Zigzag]
     } else {
         [Zigzag, Counter, LaunchControl]

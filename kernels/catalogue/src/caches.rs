@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tlx_abi::{Arch, Dtype};
 
 use self::CacheFormat::{Fp8, Half, Latent};
-use crate::Role::{self, Append, Decode, DecodeWide, Prefill};
+use crate::Role::{self, Append, Decode, DecodeDirect, DecodeWide, Prefill};
 use crate::lists::{GENERATIONS, HEAD_DIMS, built, sized};
 use crate::{Entry, KernelKey};
 
@@ -25,13 +25,13 @@ pub const SERVED: &str = "served";
 
 impl Role {
     pub fn takes_cache(self) -> bool {
-        matches!(self, Decode(_) | DecodeWide | Append(_) | Prefill)
+        matches!(self, Decode(_) | DecodeDirect(_) | DecodeWide | Append(_) | Prefill)
     }
 
     /// That of the cache which it takes, if there is a choice.
     pub fn cache_format(self) -> Option<CacheFormat> {
         match self {
-            Decode(format) | Append(format) => Some(format),
+            Decode(format) | DecodeDirect(format) | Append(format) => Some(format),
             DecodeWide => Some(Latent),
             _ => None,
         }
@@ -66,6 +66,7 @@ pub(crate) fn shipped(dtype: Dtype) -> Vec<Entry> {
     keys.extend(
         HEAD_DIMS.map(|dim| sized(Prefill, dtype, dim)).into_iter().chain([128, 256].map(served)),
     );
+    keys.extend([Half, Fp8].map(|format| sized(DecodeDirect(format), dtype, 128)));
     let usual = HEAD_DIMS.into_iter().flat_map(|head_dim| caches(None, dtype, head_dim));
     usual.chain(keys.iter().flat_map(|key| built(key, &GENERATIONS))).chain([wide]).collect()
 }

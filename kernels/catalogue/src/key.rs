@@ -64,6 +64,8 @@ pub enum Role {
     Decode(CacheFormat),
     /// The same on a latent cache, for more rows than a warp multiplies.
     DecodeWide,
+    /// The same for calls that are too short to pay for balancing their sequences.
+    DecodeDirect(CacheFormat),
     /// A forward pass for many queries, on the pages of a cache.
     Prefill,
     /// Writes new keys and values into a cache.
@@ -256,6 +258,7 @@ impl Role {
             Self::Merge => "merge",
             Self::MergeBackward => "merge_backward",
             Self::Decode(_) => "decode",
+            Self::DecodeDirect(_) => "decode_direct",
             Self::DecodeWide => "decode_wide",
             Self::Prefill => "prefill",
             Self::Append(_) => "append",

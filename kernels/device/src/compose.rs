@@ -108,6 +108,14 @@ macro_rules! tuple {
                 outputs
             }
 
+            fn ties_sequences(self) -> Option<Bool> {
+                joined([$(self.$index.ties_sequences()),*], |a, b| a | b)
+            }
+
+            fn prefetch(self, at: At) {
+                $(self.$index.prefetch(at);)*
+            }
+
             fn manner(self) -> Manner {
                 [$(self.$index.manner()),*].into_iter().fold(Manner::default(), Manner::with)
             }

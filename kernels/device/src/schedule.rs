@@ -10,6 +10,8 @@ use crate::problem::Side;
 
 /// The sequences that a warp reads at once.
 const LANES: usize = 32;
+/// With fewer keys for each sequence, or for each query, an order gains less than it takes to find.
+const SORTED_KEYS: [usize; 2] = [512, 4];
 
 /// The launch arguments that choose how tiles are ordered and claimed.
 ///
@@ -76,11 +78,12 @@ impl Schedule {
     }
 
     /// Packed heads count as one. They need no more tiles than they would apart, so a jagged sequence
-    /// keeps its slots. The last section may have `last_tiles` of its own.
+    /// keeps its slots. The last section may have `last_tiles` of its own. A sequence's heads follow
+    /// each other, unless the variant `ties` a dense head's sequences.
     pub(crate) fn place(
         self,
         grid: Grid,
-        (packing, last_tiles): (Option<Packing>, Option<I32>),
+        (packing, last_tiles, ties): (Option<Packing>, Option<I32>, Option<Bool>),
         index: I32,
     ) -> Place {
         // Only the forward pass has plans.
@@ -108,11 +111,40 @@ impl Schedule {
                 (place.head, place.tile) =
                     self.order(within, heads, tiles, (grid.costs_rise, last_tiles));
                 if !grid.side.is_jagged() {
-                    (place.sequence, place.head) = div_rem(place.head, own_heads);
+                    let either = |tied, usual| ties.map_or(usual, |it| select(it, tied, usual));
+                    let (outer, inner) = div_rem(place.head, either(sequences, own_heads));
+                    (place.sequence, place.head) = (either(inner, outer), either(outer, inner));
                 }
             }
             place
         }
+    }
+
+    /// The index whose turn is this `index`. In a server's batch, the last 32 sequences go from the most
+    /// `keys` to the fewest. CTAs then end together, and tiles that decode wait for memory while others multiply.
+    pub(crate) fn by_falling_keys(self, grid: Grid, keys: Side, mut index: I32) -> I32 {
+        let Grid { side, batch, heads, .. } = grid;
+        let is_served =
+            (keys.rows / SORTED_KEYS[0] >= batch) & (keys.rows / SORTED_KEYS[1] >= side.rows);
+        if side.is_jagged() & keys.is_jagged() & is_served & self.plan.is_null() {
+            let [own, next] = [0, 1].map(|next| (arange(LANES) + (batch + next - LANES)).max(0));
+            let [starts, ends] =
+                [own, next].map(|it| first_slot(side.offset(it, batch), it, grid.rows) * heads);
+            let lengths = (keys.offset(next, batch) - keys.offset(own, batch)).max(0);
+            let (mut ranks, counts) = (lengths / LANES * LANES + arange(LANES), ends - starts);
+            let mut rest = index - starts.reduce_min(0).item();
+            // Offsets that fall leave no order in which each index has one turn.
+            let rises = counts.reduce_min(0).item() >= 0;
+            let mut goes_on = rises & (rest >= 0) & (index < ends.reduce_max(0).item());
+            while goes_on {
+                let is_top = ranks == ranks.reduce_max(0).item();
+                let [start, count] =
+                    [starts, counts].map(|all| select(is_top, all, 0).reduce_max(0).item());
+                (index, goes_on) = (start + rest, rest >= count);
+                (rest, ranks) = (rest - count, select(is_top, -1, ranks));
+            }
+        }
+        index
     }
 
     /// Moves a counter past the jagged sequences from this one on that have at most the `fewest` rows.

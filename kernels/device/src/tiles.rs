@@ -191,11 +191,16 @@ impl<V: Variant> Tiles<V> {
         let mut listener = self.progress.map(Progress::listener);
         let count = || self.schedule.count(self.grid(), packing);
         while index < splits.map_or_else(count, |(splits, _)| count() * splits) {
-            let (tile, split) =
+            let (mut tile, split) =
                 splits.map_or((index, val(0)), |it| div_rem_unless_one(index, it.0));
+            // The counter passes over sequences in their own order.
+            if self.tiling.pass == Pass::Forward && self.fewest_queries.is_none() {
+                tile = self.schedule.by_falling_keys(self.grid(), self.problem.k, tile);
+            }
             let tiles = self.sparing_registers();
             let last_tiles = tiles.message.interleaving.map(|it| it.last_section_tiles);
-            let place = self.schedule.place(tiles.grid(), (packing, last_tiles), tile);
+            let ties = self.rules.variant.ties_sequences();
+            let place = self.schedule.place(tiles.grid(), (packing, last_tiles, ties), tile);
             if place.tile >= 0 {
                 let head = tiles.head(place, split);
                 if self.takes_heads {

@@ -131,6 +131,16 @@ pub trait Variant: Copy + Parameter + State {
         None
     }
 
+    /// Whether a head's sequences read one large table, which stays in L2 if they are taken together.
+    #[doc(hidden)]
+    fn ties_sequences(self) -> Option<Bool> {
+        None
+    }
+
+    /// Brings to L2 what a backward pass will read of such a table for the scores `at` some places.
+    #[doc(hidden)]
+    fn prefetch(self, at: At) {}
+
     #[doc(hidden)]
     fn manner(self) -> Manner {
         Manner::of(self)

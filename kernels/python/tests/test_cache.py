@@ -48,10 +48,28 @@ def test_sweep(device, seed):
     batch.check(**options)
 
 
-@pytest.mark.parametrize(("queries", "heads"), [(1, 4), (3, 8)])
-def test_a_tile_in_many_pieces_is_joined_up_a_tree(queries, heads):
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_sweep_of_calls_too_short_to_balance(device, seed):
+    rng, group = random.Random(seed), [1, 5, 7, 16][seed % 4]
+    longest = rng.randint(1, 600 if device == "cpu" else 1500)
+    batch = Batch(
+        device,
+        [longest, *(rng.choice([0, rng.randint(1, longest)]) for _ in range(rng.randint(0, 2)))],
+        rng.randint(1, min(8, 16 // group)),
+        (group, 1) if device == "cpu" else (8 * group, 8),
+        (rng.choice([96, 128]),) * 2,
+        rng.choice([1, 3, 16, 64, 256]),
+        rng.choice([torch.bfloat16, torch.float16]),
+        is_fp8=seed % 3 == 1,
+        layout=rng.choice(["sglang", "vllm"]),
+    )
+    batch.check(causal=rng.random() < 0.8, window=(rng.choice([None, None, 300]), None))
+
+
+@pytest.mark.parametrize(("queries", "heads", "dim"), [(1, 4, 64), (3, 8, 64), (3, 2, 128)])
+def test_a_tile_in_many_pieces_is_joined_up_a_tree(queries, heads, dim):
     with tlx_kernels.simulate("sm_90a", sm_count=18, seed=1):
-        Batch("cpu", [3500], queries, (heads, 1), (64, 64)).check(causal=True)
+        Batch("cpu", [3500], queries, (heads, 1), (dim, dim)).check(causal=True)
 
 
 def test_more_sequences_than_a_warp_has_lanes(any_device):
@@ -183,10 +201,13 @@ def test_queries_beyond_float16_on_an_fp8_cache(any_device):
     batch.check()
 
 
-@pytest.mark.parametrize("queries", [2, [1, 3, 1]])
-def test_a_shared_prefix_is_read_from_the_first_sequence(any_device, queries):
-    prefix = 96 if any_device == "cpu" else 32768
-    batch = Batch(any_device, [prefix + it for it in (40, 3, 17)], queries, (4, 2))
+@pytest.mark.parametrize(("queries", "is_latent"), [(2, False), ([1, 3, 1], False), (1, True)])
+def test_a_shared_prefix_is_read_from_the_first_sequence(device, queries, is_latent):
+    prefix = (1216 if is_latent else 96) if device == "cpu" else 32768
+    # The latent prefix has the rows for a kernel with larger tiles than its sequences have.
+    sizes = {"heads": (16, 1), "dims": (576, 512), "layout": "latent"}
+    sizes = sizes if is_latent else {"heads": (4, 2)}
+    batch = Batch(device, [prefix + it for it in (40, 3, 17)], queries, **sizes)
     batch.table[1:, : prefix // 16] = batch.table[0, : prefix // 16]
     table = batch.table.clone()
     table[1:, : prefix // 16] = -1
@@ -251,8 +272,11 @@ def test_a_plain_call_with_few_queries_decodes(simulator):
         ("seqused_q", 1, 2, 1),
     ],
 )
-def test_a_bad_index_spoils_its_sequence_and_is_reported(any_device, name, index, value, queries):
-    batch = Batch(any_device, [75, 75], queries, (1, 1), (64, 64))
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_bad_index_spoils_its_sequence_and_is_reported(
+    any_device, name, index, value, queries, dim
+):
+    batch = Batch(any_device, [75, 75], queries, (1, 1), (dim, dim))
     usual = {"cache_batch_idx": [0, 1], "cache_leftpad": [0, 0], "seqused_q": [1, 1]}
     bad = int32(usual[name], any_device) if name in usual else batch.arguments()[name].clone()
     bad[index] = value

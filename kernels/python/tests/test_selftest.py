@@ -24,6 +24,8 @@ def selftest(folder: Path, *arguments: str) -> tuple[int, str]:
         (SIMULATED[0], "'launch_control'"),
         ("attention_merge_backward_f16", "gradient 2 0."),
         ("fp8cache_decode_bf16_d64", "paged, causal: out 0."),
+        ("cache_decode_f16_d128", "paged, causal: out 0."),
+        ("fp8cache_decode_direct_bf16_d128", "paged, causal: out 0."),
         ("learning_backward_bf16_d128", "gradient 3 0."),
         ("sparse_backward_f16_d128", "two stages: out 0."),
         ("softcap_sparse_fp8_forward_e4m3_d128", "jagged, causal: out 0."),

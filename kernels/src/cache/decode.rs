@@ -20,6 +20,8 @@ const LEAST_USE: f64 = 0.95;
 /// about as long as a multiprocessor takes to read that many.
 const LEAST_SHARE: i32 = 3;
 const WHOLE_STEPS: i32 = 8;
+/// How much more than an even share a CTA may have to read, before balancing is worth its own time.
+const MOST_UNEVEN_BYTES: usize = 512 << 10;
 /// The pieces of a long tile in the batch-invariant mode, and the most that can be asked for.
 const INVARIANT_SPLITS: usize = 8;
 const MOST_SPLITS: usize = 128;
@@ -62,6 +64,9 @@ impl<'a> Decode<'a> {
         // A sequence's bits must not depend on how the batch is laid out.
         let is_dense = problem.out.batch.is_some() && !cache.batch_invariant;
         let rows = problem.q.heads / problem.k.heads * if is_dense { problem.out.rows } else { 1 };
+        if let Some(direct) = direct(device, problem, cache, (usual, wanted))? {
+            return Ok(direct);
+        }
         let is_wide = role == Role::Decode(CacheFormat::Latent)
             && rows > usual.tile_rows
             && problem.options().scores.option().is_none();
@@ -77,14 +82,16 @@ impl<'a> Decode<'a> {
             Some(_) => runs * (out.rows * packed_heads).div_ceil(kernel.tile_rows),
             None => runs,
         };
-        let sms = checks::multiprocessors(device, options.sm_margin)? as usize;
-        let sms = sms.min(Device::COUNTERS / (2 * constant(&kernel, "workers")));
+        let sms = usable_sms(device, problem, &kernel)?;
         let fits = |gang: &usize| {
             gang.is_power_of_two()
                 && of_sequence.is_multiple_of(*gang)
                 && (sms - sms % gang) as f64 >= LEAST_USE * sms as f64
         };
-        let gang = (2..=LARGEST_GANG).rfind(fits).unwrap_or(1);
+        let gang = match kernel.role {
+            Role::DecodeDirect(_) => batch * runs,
+            _ => (2..=LARGEST_GANG).rfind(fits).unwrap_or(1),
+        };
         let asked = options.splits.map(|splits| (splits as usize).min(MOST_SPLITS));
         let splits = asked.or(cache.batch_invariant.then_some(INVARIANT_SPLITS));
         let tiles = (out.all_rows() / kernel.tile_rows + (batch + 2) * runs).div_ceil(gang).max(1);
@@ -94,7 +101,7 @@ impl<'a> Decode<'a> {
                 format!("its {batch} sequences have too many heads; split it"),
             ));
         }
-        let window = (problem.window.0.clamp(0, NO_BOUND) as usize) + kernel.block_rows;
+        let window = window(problem) + kernel.block_rows;
         let window = window.min(options.scores.chunk.unwrap_or(usize::MAX));
         let reach = window.min((MOST_STEPS / tiles - 1) * kernel.block_rows);
         let decode = Self { kernel, packed_heads, gang, sms, splits, reach };
@@ -187,6 +194,46 @@ impl<'a> Decode<'a> {
         // row and page against those, and the scratch has the size that it asked for.
         unsafe { self.kernel.launch_in(problem.order(), device, ctas as u32, &args) }
     }
+}
+
+/// The kernel that gives each tile the same number of CTAs, if it takes the call, and if no lengths can
+/// make that much less even than the `usual` one's shares.
+fn direct(
+    device: &Device,
+    problem: &Problem,
+    cache: &Cache,
+    (usual, wanted): (Build, Wanted),
+) -> Result<Option<Build<'static>>> {
+    let (&Problem { batch, k, out, .. }, options) = (problem, problem.options());
+    let role = Role::DecodeDirect(cache.format(&problem.inputs.k));
+    let is_free = options.splits.is_none() && !cache.batch_invariant;
+    let is_dense = out.batch.and(k.batch).is_some();
+    let found = SHIPPED.find(role, wanted).filter(|it| it.head_dim == usual.head_dim);
+    let Some(kernel) = found.filter(|_| is_free && is_dense && options.scores.option().is_none())
+    else {
+        return Ok(None);
+    };
+    let packed_heads = division::packings(problem, &kernel).last().unwrap_or(1);
+    let (tiles, sms) = (batch * out.heads / packed_heads, usable_sms(device, problem, &kernel)?);
+    if out.rows * packed_heads > kernel.tile_rows || !(1..=sms).contains(&tiles) {
+        return Ok(None);
+    }
+    let keys = options.longest_keys.map_or(k.rows, |it| it.min(k.rows)).min(window(problem));
+    let bytes = keys * (k.head_dim + problem.v.head_dim) * problem.inputs.k.dtype().bytes();
+    // At worst one sequence has all the keys.
+    let all = bytes * if options.k_used.is_some() { tiles / batch } else { tiles };
+    Ok((bytes / (sms / tiles) <= all / sms + MOST_UNEVEN_BYTES).then_some(kernel))
+}
+
+/// The multiprocessors that the call allows, and that the device has counters for.
+fn usable_sms(device: &Device, problem: &Problem, kernel: &Build) -> Result<usize> {
+    let sms = checks::multiprocessors(device, problem.options().sm_margin)? as usize;
+    Ok(sms.min(Device::COUNTERS / (2 * constant(kernel, "workers"))))
+}
+
+/// The most keys before its own that a query sees.
+fn window(problem: &Problem) -> usize {
+    problem.window.0.clamp(0, NO_BOUND) as usize
 }
 
 /// The arguments of a kernel that copies runs of `rows` keys by TMA, where each lies in one page.

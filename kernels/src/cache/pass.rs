@@ -116,6 +116,10 @@ impl<'a> Cached<'a> {
         if let Some(prefill) = prefill {
             words[PREFILL] = prefill.scratch_bytes(device, *problem.inputs)? / 4;
         } else if self.shares_prefix() {
+            // The prefix may have another kernel, with larger tiles.
+            let own =
+                self.on_prefix(problem, |it, problem, _| Ok(it.scratch_words(device, problem)))?;
+            words.iter_mut().zip(own).for_each(|(words, own)| *words = own.max(*words));
             words[PREFIX_LSE] = problem.out.all_rows();
             words[PREFIX_OUT] = words[PREFIX_LSE] * problem.out.head_dim / 2;
         }
@@ -151,7 +155,10 @@ impl<'a> Cached<'a> {
         if let (Some(out), Some(lse)) =
             (like(scratch, PREFIX_OUT, out)?, scratch.part::<f32>(PREFIX_LSE)?)
         {
-            self.attend_to_prefix(problem, Results { out, lse: lse.untyped(), ..results })?;
+            let own = Results { out: as_one_sequence(out)?, lse: lse.untyped(), ..results };
+            self.on_prefix(problem, |it, problem, cache| {
+                it.launch((device, problem, cache), own, i32::MAX as usize)
+            })?;
             results.prefix = Some((cache.shared_prefix, out, lse.untyped()));
         }
         if let Some(prefill) = self.prefill {
@@ -185,8 +192,12 @@ impl<'a> Cached<'a> {
             && bytes.saturating_mul(problem.batch.saturating_sub(1)) >= least
     }
 
-    /// Takes all queries as one sequence, whose keys are the first sequence's.
-    fn attend_to_prefix(&self, problem: &Problem, results: Results) -> Result<()> {
+    /// Gives `take` the launch that has all queries as one sequence, whose keys are the first sequence's.
+    fn on_prefix<R>(
+        &self,
+        problem: &Problem,
+        take: impl FnOnce(Decode, &Problem, &Cache) -> Result<R>,
+    ) -> Result<R> {
         let (Attention { q, k, v, options }, device) = (*problem.inputs, self.device);
         let first = |it: Option<Tensor<'a>>, axes| {
             it.map(|it| if it.shape().len() == axes { it.slice(0, 0..1) } else { Ok(it) })
@@ -210,12 +221,7 @@ impl<'a> Cached<'a> {
         let inputs = Attention { q: as_one_sequence(q)?, k, v, options };
         let mut problem = Problem::of(&inputs)?;
         problem.k.rows = cache.shared_prefix;
-        let results = Results { out: as_one_sequence(results.out)?, ..results };
-        Decode::new(device, &problem, &cache)?.launch(
-            (device, &problem, &cache),
-            results,
-            i32::MAX as usize,
-        )
+        take(Decode::new(device, &problem, &cache)?, &problem, &cache)
     }
 }
 

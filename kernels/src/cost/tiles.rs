@@ -6,9 +6,6 @@ use super::{Lengths, Model};
 const SAMPLES: [(f64, f64); 5] =
     [(0.0, 0.125), (0.25, 0.25), (0.5, 0.25), (0.75, 0.25), (1.0, 0.125)];
 
-/// The `lateness` of forward tiles: where prefill mixes with decode, all of a sequence's are long.
-const LATENESS: f64 = 0.5;
-
 /// For any idle multiprocessor, and for their share.
 const DOUBT: [f64; 2] = [1.2, 0.3];
 
@@ -19,8 +16,6 @@ pub(crate) struct Tiles {
     pub(super) fewest: f64,
     pub(super) mean: f64,
     pub(super) most: f64,
-    /// The share of the longest sequence's shortest tile that may be left when all else is done.
-    lateness: f64,
 }
 
 /// How a kernel cuts up a sequence.
@@ -68,7 +63,6 @@ impl Model<'_> {
             fewest: steps.into_iter().fold(f64::INFINITY, f64::min),
             mean: steps.iter().zip(SAMPLES).map(|(steps, (_, weight))| steps * weight).sum(),
             most: steps.into_iter().fold(0.0, f64::max),
-            lateness: if cut.is_backward { 0.0 } else { LATENESS },
         }
     }
 
@@ -79,7 +73,7 @@ impl Model<'_> {
             // Short tiles fill the gaps that long ones leave in the last wave, if not quite evenly.
             true => (waves.ceil() - waves) * fewest + (most - fewest) / 32.0,
             // The longest sequence may come last.
-            false => most / 4.0 + tiles.lateness * fewest,
+            false => most / 4.0,
         };
         (waves * mean + idle).max(most)
     }
@@ -98,7 +92,7 @@ impl Tiles {
         let [fewest, mean, most] =
             [self.fewest / stride, self.mean / stride, (self.most / stride).ceil()]
                 .map(|blocks| steps(blocks.max(1.0)));
-        Self { count: self.count * splits, fewest, mean, most, ..self }
+        Self { count: self.count * splits, fewest, mean, most }
     }
 
     /// How many there are for each of some `workers`.

@@ -7,13 +7,16 @@ use rayon::prelude::*;
 use tlx_codegen::Compiler;
 use tlx_random_variants::{Built, Program, Result};
 
-const USAGE: &str = "usage: tlx-random-variants [COUNT [FIRST_SEED]]";
+const USAGE: &str = "usage: tlx-random-variants [--usual] [COUNT [FIRST_SEED]]
+  --usual  builds each pass in its first configuration, and so lets it spill";
 const HEAD_DIMS: [usize; 3] = [64, 128, 256];
 /// It shares no factor with the kinds of index, so the checked ones meet each at each head dim.
 const CHECKED_EVERY: usize = 7;
 
 fn main() -> Result<ExitCode> {
-    let numbers = env::args().skip(1).map(|text| text.parse().map_err(|_| USAGE));
+    let mut words = env::args().skip(1).peekable();
+    let configuration = words.next_if_eq("--usual").map(|_| "usual");
+    let numbers = words.map(|text| text.parse().map_err(|_| USAGE));
     let (count, first) = match *numbers.collect::<std::result::Result<Vec<u64>, _>>()? {
         [] => (200, 0),
         [count] => (count, 0),
@@ -25,7 +28,7 @@ fn main() -> Result<ExitCode> {
         Vec::from_iter((first..first + count).flat_map(|seed| HEAD_DIMS.map(|it| (seed, it))));
     let compiler = Compiler::new()?;
     let fails = |&(index, &case @ (seed, head_dim)): &(usize, &(u64, usize))| {
-        let outcome = run(&compiler, case, index.is_multiple_of(CHECKED_EVERY));
+        let outcome = run(&compiler, (case, configuration), index.is_multiple_of(CHECKED_EVERY));
         match &outcome {
             Ok(configurations) => println!("seed {seed} at {head_dim}: {configurations}"),
             Err(fault) => {
@@ -40,13 +43,18 @@ fn main() -> Result<ExitCode> {
 }
 
 /// Gives the configuration of each pass.
-fn run(compiler: &Compiler, case: (u64, usize), is_checked: bool) -> Result<String> {
-    let built = Built::new(compiler, case, None)?;
+fn run(
+    compiler: &Compiler,
+    (case, configuration): ((u64, usize), Option<&str>),
+    is_checked: bool,
+) -> Result<String> {
+    let built = Built::new(compiler, case, configuration)?;
     if is_checked {
         built.check()?;
     }
     let configurations = built.reports.iter().filter_map(|it| it.configuration.as_deref());
-    match built.faults().join("\n") {
+    let faults = if configuration.is_none() { built.faults() } else { Vec::new() };
+    match faults.join("\n") {
         faults if faults.is_empty() => Ok(Vec::from_iter(configurations).join(" ")),
         faults => Err(faults.into()),
     }

@@ -8,7 +8,7 @@ use crate::problems::{causal, dense, jagged, rising, shared};
 use crate::run::Run;
 use crate::schedules::ways;
 
-on_each_target!(packed_heads, split_keys, long_heads);
+on_each_target!(packed_heads, split_keys, long_heads, served_batches);
 
 fn forward(problem: Problem) -> Problem {
     Problem { dout: None, ..problem }
@@ -39,6 +39,21 @@ fn split_keys(target: Target) {
         for (run, splits) in ways(&device).into_iter().zip([2, 3, 5, 11, 4]) {
             Run { splits: Some(splits), strided: true, ..run }.check(&device, &problem);
         }
+    }
+}
+
+/// Their last 32 sequences go by falling keys, of which some have equally many.
+fn served_batches(target: Target) {
+    let device = target.device();
+    let offsets = |first: i32, lengths: &[i32]| {
+        Vec::from_iter((0..=lengths.len()).map(|end| first + lengths[..end].iter().sum::<i32>()))
+    };
+    let many = [|it| it % 3, |it| it * 331 % 1100]
+        .map(|of: fn(i32) -> i32| Vec::from_iter((0..34).map(of)));
+    for [queries, keys] in [[vec![2, 140, 0, 1, 1], vec![300, 700, 900, 0, 700]], many] {
+        let problem = jagged(Bf16, [2, 1, 64], &offsets(3, &queries), &offsets(0, &keys));
+        let run = Run { splits: (queries.len() < 32).then_some(2), ..Run::default() };
+        run.check(&device, &forward(causal(problem)));
     }
 }
 

@@ -17,7 +17,7 @@ pub(crate) use lengths::{Bounds, Fault, Lengths, complaint};
 use pages::Cells;
 pub(crate) use pages::Pages;
 pub(crate) use served::Served;
-pub(crate) use vectors::{Vectors, by_lane};
+pub(crate) use vectors::{LINE_BYTES, Vectors, by_lane};
 
 /// The keys that a warp looks up at once.
 const LANES: usize = 32;
@@ -110,6 +110,12 @@ impl<C: Element> Cache<C> {
         let lost = runs.iter().map(|run| run.is_lost).reduce(|a, b| a | b).expect("it has keys");
         let is_whole = (first >= start) & (first + count <= end);
         Block { head: stream.head, runs, is_whole, is_lost: self.pages.complain(lost, stream.row) }
+    }
+
+    /// Starts copying a `block` to rows that each have a value, and then a key.
+    pub fn copy_rows(self, block: &Block, to: Smem<C>, value_dim: usize) {
+        self.copy(self.k, block, subslice(to, value_dim, to.shape()[1] - value_dim));
+        self.copy(self.v, block, subslice(to, 0, value_dim));
     }
 
     /// Starts copying a `block` of one of the pools. Keys that were left out are zeros, and a block

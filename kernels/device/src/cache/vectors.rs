@@ -4,7 +4,7 @@ use tlx::*;
 
 /// The bytes that a thread moves at once, and those in a line of the cache.
 const RUN_BYTES: usize = 16;
-const LINE_BYTES: usize = 128;
+pub(crate) const LINE_BYTES: usize = 128;
 
 /// A tensor of `[outer, rows, heads, width]`. Each vector is contiguous, and aligned to 16 bytes.
 #[derive(Clone, Copy, Parameter, State)]

@@ -14,7 +14,6 @@ use crate::Problem;
 use crate::cache::{Bounds, Fault, Lengths, complaint};
 use crate::guard::raise;
 use crate::packing::Packing;
-use crate::problem::{Side, Span};
 use crate::schedule::{div_rem, div_rem_unless_one};
 
 /// The sequences that a warp reads at once.
@@ -234,26 +233,14 @@ impl Share {
         let (run, tile) = div_rem_unless_one(number, stretch.tiles_of_head.item());
         let (first_row, rows) =
             (tile * config.rows, lengths.allotted_queries.item() * packed.heads);
-        let span = |batch, head, offset: Tile<i32>, len: Tile<i32>, side: Side| Span {
-            batch,
-            head,
-            end: (offset + len).item(),
-            len: len.item(),
-            extent: side.rows,
-        };
-        let mut piece = Piece::end(problem, packed);
-        let (work, outer) = (&mut piece.work, select(problem.q.is_jagged(), 0, sequence.max(0)));
         let kv_head = div_rem_unless_one(run, balance.runs_of_group).0;
-        work.out =
-            span(outer, run * packed.heads, lengths.query_offset, lengths.queries, problem.q);
-        work.k = span(lengths.row.item(), kv_head, lengths.key_offset, lengths.keys, problem.k);
-        (work.sequence, work.first) = (sequence, val(0));
+        let mut piece =
+            Piece::of_heads(problem, packed, sequence, [run, kv_head]).with_lengths(lengths);
         if tile > 0 {
             let (first, packed) = packed.by_query(first_row);
-            (work.first, work.packed) = (first, Some(packed));
+            (piece.work.first, piece.work.packed) = (first, Some(packed));
         }
         piece.rows = (rows - first_row).min(config.rows);
-        (piece.first_cell, piece.fault) = (lengths.first_cell.item(), lengths.fault.item());
         piece.part.count = count;
         if count > 1 {
             // Both bounds rise by at least the rows of each sequence that is cut.

@@ -2,6 +2,8 @@
 
 use tlx::*;
 
+use super::SLAB;
+
 /// The build-time choices of [`decode`](super::decode).
 #[derive(Clone, Copy, Debug, State)]
 #[non_exhaustive]
@@ -82,10 +84,19 @@ impl Config {
         }
     }
 
-    /// The same with more registers to spare: half the workers, or else blocks of half the keys.
+    /// Those of [`decode_direct`](super::decode_direct), whose stages are each worker's own.
+    pub(crate) fn direct(head_dim: usize, bytes: usize) -> Self {
+        Self { rows: SLAB, loaders: 0, stages: [1, 2 / bytes], ..Self::new(head_dim, bytes) }
+    }
+
+    /// The same with more registers to spare: half the workers, or else blocks of half the keys, or else
+    /// tiles of half the rows.
     pub fn lean(self) -> Self {
         if self.workers > 4 {
             return Self { workers: 4, loaders: 2, keeps_indices: false, ..self };
+        }
+        if self.keys == SLAB {
+            return Self { rows: (self.rows / 2).max(SLAB), ..self };
         }
         Self { keys: self.keys / 2, stages: [self.stages[0], 2 * self.stages[1]], ..self }
     }

@@ -78,7 +78,8 @@ impl<T: Half, W: Half> Worker<T, W> {
         // The last workers go first, as a short piece gives them no blocks.
         let (vectors, turn) =
             (self.lanes.join.vectors(piece), (self.lanes.join.config.workers - 1) - self.id);
-        if vectors > SLAB && turn * MANY.vectors < vectors {
+        let Config { rows, slices, .. } = self.lanes.join.config;
+        if rows * slices > SLAB && vectors > SLAB && turn * MANY.vectors < vectors {
             self.finish_in(MANY, piece, turn);
         } else if (vectors <= SLAB) & (turn < vectors) {
             self.finish_in(FEW, piece, turn);

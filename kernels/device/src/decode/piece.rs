@@ -3,7 +3,7 @@
 use tlx::*;
 
 use crate::Problem;
-use crate::cache::{Stream, Vectors};
+use crate::cache::{Lengths, Stream, Vectors};
 use crate::packing::Packing;
 use crate::work::Work;
 
@@ -68,6 +68,32 @@ impl Piece {
             fault: zero,
             part,
         }
+    }
+
+    /// The first tile of a `run` of packed heads, before its lengths are known.
+    pub fn of_heads(
+        problem: Problem,
+        packing: Packing,
+        sequence: I32,
+        [run, kv_head]: [I32; 2],
+    ) -> Self {
+        let mut piece = Self::end(problem, packing);
+        let Work { out, k, .. } = &mut piece.work;
+        (out.batch, out.head) =
+            (select(problem.q.is_jagged(), 0, sequence.max(0)), run * packing.heads);
+        k.head = kv_head;
+        (piece.work.sequence, piece.work.first) = (sequence, val(0));
+        piece
+    }
+
+    /// `lengths` are those of its sequence alone.
+    pub fn with_lengths(mut self, lengths: Lengths) -> Self {
+        let Lengths { query_offset, queries, row, key_offset, first_cell, keys, fault, .. } =
+            lengths;
+        let Work { out, k, .. } = &mut self.work;
+        [out.end, out.len] = [query_offset + queries, queries].map(Tile::item);
+        [k.batch, k.end, k.len] = [row, key_offset + keys, keys].map(Tile::item);
+        Self { first_cell: first_cell.item(), fault: fault.item(), ..self }
     }
 
     pub fn entries(self) -> DeviceRange {

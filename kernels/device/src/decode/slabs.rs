@@ -57,8 +57,7 @@ struct Pipeline<T: Half, C: WarpFactor, V> {
 impl<T: Half, C: WarpFactor, V: Variant> Pipeline<T, C, V> {
     /// The turns go on from one piece to the next.
     fn load_blocks(self, id: I32) {
-        let Feed { config: Config { keys, loaders, head_dim, value_dim, .. }, rules, .. } =
-            self.feed;
+        let Feed { config: Config { keys, loaders, value_dim, .. }, rules, .. } = self.feed;
         let cache = self.feed.arguments.cache;
         let (mut blocks, mut turn) = (self.blocks.producer(), id);
         for _ in 0..id {
@@ -70,8 +69,7 @@ impl<T: Half, C: WarpFactor, V: Variant> Pipeline<T, C, V> {
                 let first = rules.visit(piece.work, entry).block * keys;
                 let block = cache.look_up(piece.stream(), (first, keys), piece.seen);
                 let slot = blocks.acquire();
-                cache.copy(cache.k, &block, subslice(*slot, value_dim, head_dim));
-                cache.copy(cache.v, &block, subslice(*slot, 0, value_dim));
+                cache.copy_rows(&block, *slot, value_dim);
                 slot.publish_loads();
                 (1..loaders).for_each(|_| _ = blocks.claim());
                 entry += loaders;

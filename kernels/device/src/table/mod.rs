@@ -7,6 +7,8 @@ use tlx::*;
 
 use self::index::{Addressing, Index};
 use self::place::Place;
+use crate::At;
+use crate::cache::LINE_BYTES;
 use crate::reading::Reading;
 
 /// A tensor of `N` axes with any strides, which the host passes under the name of its field.
@@ -59,6 +61,26 @@ impl<T: Element, const N: usize> Table<T, N> {
     }
 }
 
+/// A table by batch, head, query and key.
+impl<T: Element> Table<T, 4> {
+    /// Whether it repeats from sequence to sequence, but not from head to head.
+    pub(crate) fn ties_sequences(self) -> Bool {
+        self.shape[0].eq(1) & self.shape[1].gt(1)
+    }
+
+    /// Brings the lines of a backward block to L2, if the keys are neighbours.
+    pub(crate) fn prefetch(self, at: At) {
+        let ([keys, queries], line) = (at.shape(), LINE_BYTES / size_of::<T>());
+        let keys = at.first_key + arange(keys.div_ceil(line)).expand_dims(0) * line;
+        let place =
+            self.place((at.batch, at.head, at.first_query + arange(queries).expand_dims(1), keys));
+        place
+            .addresses(self.data, &self.stride)
+            .expect("two indices vary")
+            .prefetch(CacheLevel::L2);
+    }
+}
+
 impl<const N: usize, T: Float> Learned<N, T> {
     /// As [`Table::at`]. Gradients come from its uses in all methods that change scores, queries, keys
     /// or outputs, and in [`sink`](crate::Variant::sink). It must not stand under a device `if`. It is
@@ -70,10 +92,13 @@ impl<const N: usize, T: Float> Learned<N, T> {
                 "a `Learned` gets no gradient from `{method}`; read it in `score`, or make it a `Table`"
             );
         }
-        let Self { data, shape, stride, gradient } = self;
-        let place = Table { data, shape, stride }.place(index);
-        let value = I::Kind::read(data, &place, &stride).to();
-        on_gradient(value, move |terms| place.add(gradient, terms))
+        let place = self.table().place(index);
+        let value = I::Kind::read(self.data, &place, &self.stride).to();
+        on_gradient(value, move |terms| place.add(self.gradient, terms))
+    }
+
+    pub(crate) fn table(self) -> Table<T, N> {
+        Table { data: self.data, shape: self.shape, stride: self.stride }
     }
 
     /// The extent of each axis, which is at least 1.

@@ -77,7 +77,7 @@ impl Place {
 
     /// The address of each element, unless they are all at the [start](Self::start). The host sees to it
     /// that the last axis spans less than 2^31 elements.
-    fn addresses<T: Element>(&self, data: Ptr<T>, strides: &[I64]) -> Option<PtrTile<T>> {
+    pub fn addresses<T: Element>(&self, data: Ptr<T>, strides: &[I64]) -> Option<PtrTile<T>> {
         let (start, (&(last, extent), stride)) =
             (self.start(data, strides), self.0.last().zip(strides.last())?);
         let inner = last.varying().map(|index| index.clamp(0, extent - 1) * stride.to::<i32>());

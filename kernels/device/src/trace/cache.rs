@@ -5,25 +5,30 @@ use tlx_abi::{Arch, Dtype};
 use tlx_catalogue::{CacheFormat, Entry, Role, caches};
 
 use super::companions::of_arguments;
-use super::fallbacks::with_fallbacks_of_its_size;
+use super::fallbacks::{with_fallbacks, with_fallbacks_of_its_size};
 use super::{Member, dtype, head_dim, member};
 use crate::cache::{Served, append};
-use crate::decode::{Config, decode, decode_wide};
+use crate::decode::{Config, decode, decode_direct, decode_wide};
 use crate::forward::{BlackwellConfig, HopperConfig, blackwell_paged, hopper_paged};
 use crate::registers::Thrift;
 use crate::{Plain, Variant};
 
 /// Those of the variant `V`. One that the pipeline refuses, as for a field's name, goes without.
 pub(super) fn kernels<T: Half, V: Variant>(name: &str, head_dim: usize) -> Vec<Member> {
-    let mut all = Vec::new();
-    for entry @ (key, arch) in &caches(Some(name), dtype::<T>(), head_dim) {
-        let Ok(pass) = traced::<T, V>(entry, Thrift::Usual) else { continue };
-        for (companion, kernel) in of_arguments::<V>(key, &pass) {
-            all.push(member(&(key.with_companion(companion), *arch), kernel));
-        }
-        all.push(member(entry, Ok(pass)));
-    }
-    all
+    let entries = caches(Some(name), dtype::<T>(), head_dim);
+    let each = entries.iter().map(|entry| with_fallbacks(entry, with_companions::<T, V>));
+    each.filter(|members| members[0].2.is_ok()).flatten().collect()
+}
+
+fn with_companions<T: Half, V: Variant>(
+    entry @ (key, arch): &Entry,
+    thrift: Thrift,
+) -> Vec<Member> {
+    let pass = traced::<T, V>(entry, thrift);
+    let small = pass.as_ref().map(|pass| of_arguments::<V>(key, pass)).unwrap_or_default();
+    let small =
+        small.into_iter().map(|(it, kernel)| member(&(key.with_companion(it), *arch), kernel));
+    [member(entry, pass)].into_iter().chain(small).collect()
 }
 
 pub(super) fn shipped(entry @ (key, _): &Entry) -> Vec<Member> {
@@ -36,6 +41,10 @@ fn of_halves<T: Half>(entry @ (key, _): &Entry) -> Vec<Member> {
         Role::Prefill => prefill::<T, Served>(entry),
         Role::Append(CacheFormat::Fp8) => append::<T, e4m3>(),
         Role::Append(_) => append::<T, T>(),
+        Role::DecodeDirect(CacheFormat::Fp8) => {
+            decode_direct::<T, e4m3>(&Config::direct(head_dim(key), 1))
+        }
+        Role::DecodeDirect(_) => decode_direct::<T, T>(&Config::direct(head_dim(key), 2)),
         Role::DecodeWide => decode_wide::<T>(&Config::wide()),
         _ => {
             return with_fallbacks_of_its_size(entry, |entry, thrift| {
@@ -61,8 +70,8 @@ fn traced<T: Half, V: Variant>((key, arch): &Entry, thrift: Thrift) -> Result<Ke
     let own = |config: Config| {
         // For Blackwell, ptxas would spill in these.
         let is_tight = key.role != Role::Decode(CacheFormat::Half) && config.value_dim > 64;
-        let is_lean = thrift > Thrift::Usual || (is_tight && *arch != Arch::Sm90a);
-        let config = if is_lean { config.lean() } else { config };
+        let steps = (thrift as usize).max(usize::from(is_tight && *arch != Arch::Sm90a));
+        let config = (0..steps).fold(config, |config, _| config.lean());
         Config { has_plain_path: key.variant.is_none(), ..config }
     };
     let has_room = *arch != Arch::Sm90a && key.variant.is_none();

@@ -26,6 +26,10 @@ impl Variant for StagedBias {
     fn staged_bias(self) -> Option<BiasMap> {
         Some(self.bias)
     }
+
+    fn ties_sequences(self) -> Option<Bool> {
+        Some(self.bias.last[0].eq(0) & self.bias.last[1].gt(0))
+    }
 }
 
 /// For the backward pipelines, which have no shared memory to spare.
@@ -38,6 +42,14 @@ impl<T: Half> Variant for FixedBias<T> {
     fn score(self, score: Tile<f32>, at: At) -> Tile<f32> {
         let terms = self.bias.at((at.batch, at.head, at.query, at.key));
         terms.to::<f32>().mul_add(at.unit.recip(), score)
+    }
+
+    fn ties_sequences(self) -> Option<Bool> {
+        Some(self.bias.ties_sequences())
+    }
+
+    fn prefetch(self, at: At) {
+        self.bias.prefetch(at);
     }
 
     fn unit(self, scale: F32) -> F32 {

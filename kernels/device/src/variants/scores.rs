@@ -74,6 +74,14 @@ impl<T: Half> Variant for HalfBias<T> {
         self.bias.at((at.batch, at.head, at.query, at.key)).mul_add(at.unit.recip(), score)
     }
 
+    fn ties_sequences(self) -> Option<Bool> {
+        Some(self.bias.table().ties_sequences())
+    }
+
+    fn prefetch(self, at: At) {
+        self.bias.table().prefetch(at);
+    }
+
     fn unit(self, scale: F32) -> F32 {
         scale
     }

@@ -24,7 +24,9 @@ def check_cache(
     head_dim, kv_heads = (head_dim + value_dim, 1) if is_latent else (head_dim, kv_heads)
     stored = torch.float8_e4m3fn if kernel.cache == "fp8cache" else dtype
     queries = 70 * size if kernel.role == "prefill" else 2
-    heads, keys = kv_heads * (40 if kernel.role == "decode_wide" else 5), 331 * size
+    # The planner chooses among the kernels that decode by the rows that share a key head.
+    groups = {"decode": 5 if is_latent else 9, "decode_wide": 40}
+    heads, keys = kv_heads * groups.get(kernel.role, 5), 331 * size
     softcap = 2.0 if kernel.variant else 0.0
     pages = -(-keys // _PAGE)
     table = torch.randperm(2 * pages, device=device).view(2, pages)

@@ -11,6 +11,7 @@
 
 use tlx::*;
 
+use super::exchange::{Ends, Exchange};
 use super::{Cursors, ROWS, Roles, SLOT, WARPGROUPS, fill_with_dq};
 use crate::Variant;
 use crate::backward::Step;
@@ -22,16 +23,14 @@ const THIRD: usize = WARPGROUPS * PANEL;
 #[derive(Clone, Copy)]
 struct Pipeline<T: Half, V> {
     roles: Roles<T, V>,
-    /// dSᵀ, with the rows of one warpgroup above the other's.
-    dscores: Ring<Buffers<T>>,
+    exchange: Exchange<T>,
 }
 
 #[derive(State)]
 struct Warpgroup<T: Half> {
     id: I32,
     cursors: Cursors<T>,
-    own_dscores: Producer<Buffers<T>>,
-    dscores: Consumer<Buffers<T>>,
+    dscores: Ends<T>,
 }
 
 /// All of a tile's K, and a warpgroup's rows of its V.
@@ -46,9 +45,7 @@ type Sums = [Tile<f32>; 2];
 
 #[tlx::device]
 pub(super) fn run<T: Half, V: Variant>(roles: Roles<T, V>) {
-    let buffers = local_alloc([WARPGROUPS * ROWS, ROWS], 2);
-    let pipeline =
-        Pipeline { roles, dscores: Ring::with_producers(buffers, WARPGROUPS, WARPGROUPS) };
+    let pipeline = Pipeline { roles, exchange: Exchange::new(ROWS) };
     async_tasks(|| {
         roles.start_helpers(|| roles.load(roles.keys.producer()), || pipeline.store());
         let compute = async_task("compute").warps(4).recompute_indices(true);
@@ -60,11 +57,10 @@ pub(super) fn run<T: Half, V: Variant>(roles: Roles<T, V>) {
 impl<T: Half, V: Variant> Pipeline<T, V> {
     fn compute(self, id: I32) {
         let (roles, cursors) = (self.roles, self.roles.cursors(id));
-        let (own_dscores, dscores) = (self.dscores.producer(), self.dscores.consumer());
         let _ = cursors.statistics.peek();
-        let mut warpgroup = Warpgroup { id, cursors, own_dscores, dscores };
+        let mut warpgroup = Warpgroup { id, cursors, dscores: self.exchange.ends(id) };
         for work in roles.tiles.follow() {
-            warpgroup.own_dscores.claim().publish();
+            warpgroup.dscores.skip();
             let (k, v) = (warpgroup.cursors.keys.wait(), warpgroup.cursors.values.wait());
             let mut sums = roles.config.columns().map(|columns| zeros([ROWS, columns]));
             for step in roles.steps(work) {
@@ -107,8 +103,8 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
         let dscores = (probs.to::<f32>() * differences).to::<T>();
         let dq = warpgroup.own_panel(tile.k);
         let dk = async_dot(dscores, *q, dk);
-        let (slot, shared) = (warpgroup.cursors.results.acquire(), warpgroup.own_dscores.claim());
-        local_store(shared.part(0, WARPGROUPS, id), dscores);
+        let (slot, shared) =
+            (warpgroup.cursors.results.acquire(), warpgroup.dscores.write(dscores));
         let _ = warpgroup.cursors.statistics.peek();
         fill_with_dq(slot, async_dot_wait(1, dq));
         shared.publish();
@@ -142,13 +138,13 @@ impl<T: Half> Warpgroup<T> {
     /// Starts its panel of the step before's dQ = dS K.
     fn own_panel(&mut self, k: Smem<T>) -> InFlight {
         let k = subslice(k, 0, THIRD).part(1, WARPGROUPS, self.id);
-        async_dot(local_trans(*self.dscores.wait()), k, zeros([ROWS, PANEL]))
+        async_dot(local_trans(*self.dscores.both.wait()), k, zeros([ROWS, PANEL]))
     }
 
     /// Computes the third and hands it on, if this is the first warpgroup.
     fn third_panel(&mut self, k: Smem<T>) {
         if self.id == 0 {
-            let (dscores, k) = (*self.dscores.peek(), subslice(k, THIRD, PANEL));
+            let (dscores, k) = (*self.dscores.both.peek(), subslice(k, THIRD, PANEL));
             let dq = async_dot(local_trans(dscores), k, zeros([ROWS, PANEL]));
             self.cursors.stage_dq(async_dot_wait(0, dq));
         }

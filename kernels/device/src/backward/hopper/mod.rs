@@ -12,6 +12,7 @@
 //! products, loads and waits pass through one queue in order, so the length of its step is the bound.
 
 mod config;
+mod exchange;
 mod long;
 mod narrow;
 mod registers;
@@ -168,12 +169,20 @@ impl<T: Half, V: Variant> Roles<T, V> {
         let relayed = if self.config.is_wide() { vec![] } else { vec![self.queries, self.douts] };
         helper("statistics").run(|| {
             self.finisher().inspect(|it| it.start());
-            let note =
-                |step, stage| _ = self.finisher().inspect(|it| it.note(self.config, step, stage));
+            let note = |step: Step, stage| {
+                self.finisher().inspect(|it| it.note(self.config, step, stage));
+                self.prefetch_tables(step);
+            };
             self.statistics.relay(self.tensors, self.tiles, &relayed, note);
         });
         helper("load").run(load);
         helper("store").run(store);
+    }
+
+    /// The statistics run some steps ahead of the warpgroups, which read a variant's tables by themselves.
+    fn prefetch_tables(self, step: Step) {
+        let mask = self.tiles.rules.whole(step.work).visiting(step.visit());
+        self.tiles.rules.variant.prefetch(mask.at(step.row(), self.config.queries()));
     }
 
     fn finisher(self) -> Option<Finisher<T>> {

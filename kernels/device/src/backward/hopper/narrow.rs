@@ -4,8 +4,7 @@
 //! goes to shared memory, where both warpgroups' parts meet, and each computes half of dQ from it.
 //!
 //! That half is computed a step late, so that no warpgroup waits for the other and one's arithmetic
-//! runs under the other's products. A warpgroup hands over its dSᵀ only once it has read the one
-//! before, so that also frees the other slot. Likewise a tile's results leave during the first step
+//! runs under the other's products. Likewise a tile's results leave during the first step
 //! of the next, one at a time. A CTA's first step finds the results of no tile, which are dropped.
 //!
 //! Each signal lengthens a step, so a warpgroup sends and awaits few. A step's statistics speak for
@@ -16,6 +15,7 @@
 
 use tlx::*;
 
+use super::exchange::{Ends, Exchange};
 use super::short::Route;
 use super::{Corner, Cursors, ROWS, Roles, WARPGROUPS, fill_with_dq};
 use crate::Variant;
@@ -28,16 +28,14 @@ use crate::resident::Resident;
 #[derive(Clone, Copy)]
 struct Pipeline<T: Half, V> {
     roles: Roles<T, V>,
-    /// dSᵀ, with the rows of one warpgroup above the other's.
-    dscores: Ring<Buffers<T>>,
+    exchange: Exchange<T>,
 }
 
 #[derive(State)]
 struct Warpgroup<T: Half> {
     id: I32,
     cursors: Cursors<T>,
-    own_dscores: Producer<Buffers<T>>,
-    dscores: Consumer<Buffers<T>>,
+    dscores: Ends<T>,
     /// The LSE and delta of the next step.
     statistics: FullSlot<Rows>,
     /// The K of the step before.
@@ -59,9 +57,7 @@ struct KeyTile<T: Half, V> {
 
 #[tlx::device]
 pub(super) fn run<T: Half, V: Variant>(roles: Roles<T, V>) {
-    let buffers = local_alloc([WARPGROUPS * ROWS, roles.config.queries()], 2);
-    let dscores = Ring::with_producers(buffers, WARPGROUPS, WARPGROUPS);
-    let pipeline = Pipeline { roles, dscores };
+    let pipeline = Pipeline { roles, exchange: Exchange::new(roles.config.queries()) };
     async_tasks(|| {
         roles.start_helpers(|| pipeline.load(), || pipeline.store());
         let compute =
@@ -80,13 +76,11 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
 
     fn compute(self, id: I32) {
         let (roles, config) = (self.roles, self.roles.config);
-        let (own_dscores, dscores) = (self.dscores.producer(), self.dscores.consumer());
-        let mut cursors = roles.cursors(id);
+        let (dscores, mut cursors) = (self.exchange.ends(id), roles.cursors(id));
         let (statistics, earlier_k) = (cursors.statistics.wait(), cursors.keys.claim());
         let [dk, dv] = config.columns().map(|columns| zeros([ROWS, columns]));
-        let mut warpgroup =
-            Warpgroup { id, cursors, own_dscores, dscores, statistics, earlier_k, dk, dv };
-        warpgroup.own_dscores.claim().publish();
+        let mut warpgroup = Warpgroup { id, cursors, dscores, statistics, earlier_k, dk, dv };
+        warpgroup.dscores.skip();
         for work in roles.tiles.follow() {
             let (k, v) = (warpgroup.cursors.keys.wait(), warpgroup.cursors.values.wait());
             let own = [roles.resident(0, k.part(0, WARPGROUPS, id)), roles.resident(1, *v)];
@@ -180,8 +174,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
             tile.v.release();
         }
         let staging = route.is_none().then(|| warpgroup.cursors.results.acquire());
-        let shared = warpgroup.own_dscores.claim();
-        local_store(shared.part(0, WARPGROUPS, warpgroup.id), concat(&dscores, 1));
+        let shared = warpgroup.dscores.write(concat(&dscores, 1));
         // The warpgroup is idle here, but not when the next step starts.
         warpgroup.statistics = warpgroup.cursors.statistics.wait();
         let dq = async_dot_wait(1, dq);
@@ -205,7 +198,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
     fn query_gradient(self, warpgroup: &mut Warpgroup<T>, route: Option<Route>) -> InFlight {
         let columns = self.roles.config.widths()[0].min(PANEL);
         let start = route.map_or_else(|| zeros([ROWS, columns]), Route::resume);
-        let [dscores, k] = [*warpgroup.dscores.wait(), *warpgroup.earlier_k].map(|all| {
+        let [dscores, k] = [*warpgroup.dscores.both.wait(), *warpgroup.earlier_k].map(|all| {
             if all.shape()[1] > PANEL { all.part(1, WARPGROUPS, warpgroup.id) } else { all }
         });
         async_dot(local_trans(dscores), k, start)

@@ -139,7 +139,7 @@ gallery: tools
 	cargo tlx report -p tlx-examples --features gallery --check
 
 # Builds 200 random variants at three head dims for both cards, and checks some on the simulator.
-# ARGS="[--usual] COUNT FIRST_SEED"; with --usual it does not search for configurations that do not spill.
+# ARGS="[--training] COUNT FIRST_SEED"; --training leaves out decode, and the passes that are only faster ways.
 random-variants: tools
 	cargo run -p tlx-random-variants -- $(ARGS)
 

@@ -12,12 +12,28 @@ use std::path::Path;
 pub use program::Program;
 use tlx_attention::Member;
 use tlx_codegen::inspect::{self, Verdict};
-use tlx_codegen::{Compiler, Report};
+use tlx_codegen::{Arch, Compiler, Report};
 use tlx_kernels::Variant;
 
 const NAME: &str = "random";
 
 pub type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+
+/// Which of a variant's kernels are built.
+#[derive(Clone, Copy)]
+pub enum Scope {
+    All,
+    /// Only what training needs on Hopper and on Blackwell, which takes less than half as long.
+    Training,
+}
+
+impl Scope {
+    fn has(self, (name, arch, _): &Member) -> bool {
+        let is_extra =
+            ["_small", "_pair", "_short", "_blank", "_decode"].iter().any(|it| name.contains(it));
+        matches!(self, Self::All) || !is_extra && *arch != Arch::Sm103a
+    }
+}
 
 /// One seed's variant at one head dim, built.
 pub struct Built {
@@ -31,13 +47,15 @@ impl Built {
     pub fn new(
         compiler: &Compiler,
         (seed, head_dim): (u64, usize),
+        scope: Scope,
         configuration: Option<&str>,
     ) -> Result<Self> {
         variant::SEED.set(seed);
-        let (kernels, folder) = (
+        let (mut kernels, folder) = (
             tlx_attention::kernels::<tlx::bf16, variant::Random>(NAME, head_dim),
             tempfile::tempdir()?,
         );
+        kernels.retain(|it| scope.has(it));
         let reports = export(compiler, kernels, configuration, folder.path())?;
         Ok(Self { seed, folder, reports })
     }

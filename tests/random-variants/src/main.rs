@@ -5,17 +5,16 @@ use std::process::ExitCode;
 
 use rayon::prelude::*;
 use tlx_codegen::Compiler;
-use tlx_random_variants::{Built, Program, Result};
+use tlx_random_variants::{Built, Program, Result, Scope};
 
-const USAGE: &str = "usage: tlx-random-variants [--usual] [COUNT [FIRST_SEED]]
-  --usual  builds each pass in its first configuration, and so lets it spill";
+const USAGE: &str = "usage: tlx-random-variants [--training] [COUNT [FIRST_SEED]]";
 const HEAD_DIMS: [usize; 3] = [64, 128, 256];
 /// It shares no factor with the kinds of index, so the checked ones meet each at each head dim.
 const CHECKED_EVERY: usize = 7;
 
 fn main() -> Result<ExitCode> {
     let mut words = env::args().skip(1).peekable();
-    let configuration = words.next_if_eq("--usual").map(|_| "usual");
+    let scope = words.next_if_eq("--training").map_or(Scope::All, |_| Scope::Training);
     let numbers = words.map(|text| text.parse().map_err(|_| USAGE));
     let (count, first) = match *numbers.collect::<std::result::Result<Vec<u64>, _>>()? {
         [] => (200, 0),
@@ -28,7 +27,7 @@ fn main() -> Result<ExitCode> {
         Vec::from_iter((first..first + count).flat_map(|seed| HEAD_DIMS.map(|it| (seed, it))));
     let compiler = Compiler::new()?;
     let fails = |&(index, &case @ (seed, head_dim)): &(usize, &(u64, usize))| {
-        let outcome = run(&compiler, (case, configuration), index.is_multiple_of(CHECKED_EVERY));
+        let outcome = run(&compiler, (case, scope), index.is_multiple_of(CHECKED_EVERY));
         match &outcome {
             Ok(configurations) => println!("seed {seed} at {head_dim}: {configurations}"),
             Err(fault) => {
@@ -45,16 +44,15 @@ fn main() -> Result<ExitCode> {
 /// Gives the configuration of each pass.
 fn run(
     compiler: &Compiler,
-    (case, configuration): ((u64, usize), Option<&str>),
+    (case, scope): ((u64, usize), Scope),
     is_checked: bool,
 ) -> Result<String> {
-    let built = Built::new(compiler, case, configuration)?;
+    let built = Built::new(compiler, case, scope, None)?;
     if is_checked {
         built.check()?;
     }
     let configurations = built.reports.iter().filter_map(|it| it.configuration.as_deref());
-    let faults = if configuration.is_none() { built.faults() } else { Vec::new() };
-    match faults.join("\n") {
+    match built.faults().join("\n") {
         faults if faults.is_empty() => Ok(Vec::from_iter(configurations).join(" ")),
         faults => Err(faults.into()),
     }

@@ -38,8 +38,10 @@ pub fn print() {
     }
     our_row("forward, 192 with 128", built("attention_forward_bf16_d192_v128"));
     our_row("forward, 256", built("attention_forward_bf16_d256"));
-    let decode = built("cache_decode_bf16_d128");
-    row("decode", &decode.ptx, 128, ours::decode(decode));
+    for (title, kind) in [("decode", "decode"), ("decode, unbalanced", "decode_direct")] {
+        let decode = built(&format!("cache_{kind}_bf16_d128"));
+        row(title, &decode.ptx, 128, ours::decode(decode));
+    }
     let theirs::Fa4 { name, growth, .. } = theirs::fa4("decode");
     their_row("FlashAttention-4 decode", &name, 128, growth);
 

@@ -43,6 +43,8 @@ pub fn decode(bundle: &Bundle) -> Growth {
         let [q, k, out] = [0, 1, 2].map(|at| buffers[at].view(&shapes[at]).unwrap());
         let (lse, cache) = (Buffer::<f32>::zeros(&device, 8).unwrap(), Cache::dense());
         let call = tlx_kernels::Attention::new(q, k, k).cache(&cache);
+        // Only the kernel that balances takes a number of splits.
+        let call = if bundle.name.contains("direct") { call } else { call.splits(1) };
         timeline(bundle, || call.forward(&device, out, lse.view(&[1, 8, 1]).unwrap()).unwrap())
     })
 }

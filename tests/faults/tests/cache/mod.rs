@@ -49,7 +49,7 @@ const PREFILL: [Recipe; 6] = [
 
 #[rustfmt::skip]
 const HARMLESS: &[Harmless<6>] = &[
-    deleted("bar.warp", [16, 16, 16, 10, 11, 0],
+    deleted("bar.warp", [16, 16, 16, 10, 11, 8],
         "no lane hands shared memory over by that signal alone"),
     deleted("bar.sync", [0, 0, 3, 1, 0, 0],
         "it takes the last turn, or the next barrier orders as much"),
@@ -57,9 +57,15 @@ const HARMLESS: &[Harmless<6>] = &[
         "the whole task moves to an unused barrier") },
     deleted("cp.async.bulk.commit_group", [0, 0, 0, 2, 1, 0],
         "the next copy's commit covers it"),
-    deleted("fence.proxy.async.shared", [1, 1, 12, 1, 1, 0],
+    deleted("fence.proxy.async.shared", [1, 1, 12, 1, 1, 1],
         "it covers only mbarriers, or another fence covers the same"),
-    deleted("mbarrier.try_wait", [2, 2, 8, 5, 4, 0],
+    deleted("mbarrier.arrive", [0, 0, 0, 0, 0, 2],
+        "it frees a slot that is filled only once"),
+    Harmless { change: "doubled", ..deleted("mbarrier.arrive", [0, 0, 0, 0, 0, 1],
+        "it frees a slot that is filled only once") },
+    Harmless { change: "counting one more", ..deleted("mbarrier.init", [0, 0, 0, 0, 0, 1],
+        "it frees a slot that is filled only once") },
+    deleted("mbarrier.try_wait", [2, 2, 8, 5, 4, 2],
         "it is a first use, is implied, or only paces"),
     Harmless { change: "on the next barrier", ..deleted("mbarrier.try_wait", [2, 2, 8, 5, 8, 0],
         "that barrier's phase implies this one's") },

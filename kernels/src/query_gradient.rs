@@ -37,7 +37,9 @@ pub(crate) fn is_short(device: &Device, problem: &Problem) -> bool {
     let is_credible = rows(k) <= 2 * batch * longest;
     // With fewer queries their sums cost little, and the room to park them would be far larger.
     let has_queries = rows(k) <= 2 * rows(q);
-    longest <= tiles * TILE_KEYS && is_credible && has_queries && obstacle(problem).is_none()
+    // The caller's number of splits fixes the bits, so then the kernel must not depend on the batch.
+    let is_free = problem.options().splits.is_none() && obstacle(problem).is_none();
+    longest <= tiles * TILE_KEYS && is_credible && has_queries && is_free
 }
 
 /// What keeps such a kernel from running at all.

@@ -6,8 +6,8 @@ use crate::{Arch, Dtype, TileBox, log};
 
 /// The version of the file format that [`Bundle::to_bytes`] writes.
 const FORMAT_VERSION: u32 = 3;
-/// Higher levels gain a tenth, and take seven times as long.
-const ZSTD_LEVEL: i32 = 12;
+/// Lower levels lose a tenth, which the wheel has no room for. Higher ones gain little for their time.
+const ZSTD_LEVEL: i32 = 16;
 
 const MAGIC: &[u8; 4] = b"TLXB";
 

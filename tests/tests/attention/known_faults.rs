@@ -198,7 +198,7 @@ fn more_sequences_than_a_grid_axis_holds(target: Target) {
     }
 }
 
-/// Teams take the dense batch by default, so the bits agree only if both are kept to one kernel.
+/// The two take different kernels by default, so the bits agree only under `splits`.
 fn packed_as_dense(device: &Device, batch: usize) {
     let offsets = Vec::from_iter((0..=batch as i32).map(|sequence| 16 * sequence));
     let (heads, general) = ([1, 1, 8], Run { splits: Some(1), ..Run::default() });

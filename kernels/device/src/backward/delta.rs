@@ -2,7 +2,7 @@
 //!
 //! The gradient of a score is `(w' * dP - s' * delta) / divisor`. Where one key has all of a row's weight,
 //! the two terms cancel, and a small divisor would magnify what the 16-bit output has lost. So rows
-//! whose divisor is below 1 get the sum of their weights times dP, in `f32`. Such rows see few keys.
+//! with a small divisor get the sum of their weights times dP, in `f32`. Such rows mostly see few keys.
 
 use tlx::*;
 
@@ -17,11 +17,14 @@ use crate::{Pass, Problem, Variant};
 /// The queries and the keys that the warp multiplies at once.
 const ROWS: usize = 16;
 const KEYS: usize = 32;
-/// A row whose LSE differs by more has other keys too, as in ring attention. Only `out` tells of those.
-const SAME_LSE: f32 = 1.0 / 256.0;
+/// The LSE of a divisor of 20. A key that has most of a larger one has a weight that rounds well.
+const SMALL_LSE: f32 = 3.0;
+/// A row whose divisor differs by more than this share, and than the noise of a score, has other keys too,
+/// as in ring attention. Only `out` tells of those.
+const SAME_DIVISOR: [f32; 2] = [1.0 / 256.0, 1e-5];
 
 #[derive(Clone, Copy, Parameter, State)]
-struct Tensors {
+struct Operands {
     q: Strided,
     k: Strided,
     v: Strided,
@@ -33,8 +36,8 @@ struct Tensors {
 }
 
 #[derive(Clone, Copy, State)]
-struct Job<T: Half, V> {
-    tensors: Tensors,
+struct Mender<T: Half, V> {
+    tensors: Operands,
     rules: Rules<V>,
     work: Work,
     buffers: [Smem<T>; 2],
@@ -43,9 +46,9 @@ struct Job<T: Half, V> {
 /// Replaces the deltas that `prepare` took from the output. The grid has a CTA for each head of each
 /// slot. Lists that the library made are the backward pass's, so with those it goes by the mask alone.
 #[tlx::kernel]
-pub(crate) fn delta<T: Half, V: Variant>(
+pub(crate) fn mend_deltas<T: Half, V: Variant>(
     is_sparse: &bool,
-    tensors: Tensors,
+    tensors: Operands,
     problem: Problem,
     variant: V,
 ) {
@@ -58,23 +61,24 @@ pub(crate) fn delta<T: Half, V: Variant>(
     let buffers = [ROWS, KEYS].map(|rows| local_alloc::<T>([rows, WORDS], 1)[0]);
     if work.is_tile() {
         for first in (work.first..work.out.len.min(work.first + BLOCK)).step_by(ROWS) {
-            Job { tensors, rules, work, buffers }.mend(first);
+            Mender { tensors, rules, work, buffers }.mend(first);
         }
     }
 }
 
 #[tlx::device]
-impl<T: Half, V: Variant> Job<T, V> {
+impl<T: Half, V: Variant> Mender<T, V> {
     /// Mends those of the rows from `first` on that need it.
     fn mend(self, first: I32) {
-        let (Tensors { lse, dlse, delta, .. }, work) = (self.tensors, self.work);
+        let (Operands { lse, dlse, delta, .. }, work) = (self.tensors, self.work);
         let rows = first + arange(ROWS).expand_dims(1);
         let index = work.statistics + rows;
-        let lse = (lse + index).load_masked(rows < work.out.len, 0.0);
-        let is_small = (lse < 0.0) & (lse > f32::NEG_INFINITY);
+        let lse = (lse + index).load_masked(rows < work.out.len, SMALL_LSE);
+        let is_small = (lse < SMALL_LSE) & (lse > f32::NEG_INFINITY);
         if is_small.any_in_warp() {
             let (own_delta, own_lse) = self.attend(first);
-            let is_mended = is_small & ((own_lse - lse).abs() < SAME_LSE);
+            let ([own, divisor], [share, noise]) = ([own_lse, lse].map(Tile::exp), SAME_DIVISOR);
+            let is_mended = is_small & ((own - divisor).abs() < divisor.mul_add(share, noise));
             let dlse = (dlse + index).load_masked(is_mended & !dlse.is_null(), 0.0);
             (delta + index).store_masked(own_delta - dlse, is_mended);
         }
@@ -82,7 +86,7 @@ impl<T: Half, V: Variant> Job<T, V> {
 
     /// A forward pass with dP in the place of the values. It gives each row's output and LSE.
     fn attend(self, first: I32) -> (Tile<f32>, Tile<f32>) {
-        let (Self { rules, work, .. }, Tensors { q, k, v, dout, .. }) = (self, self.tensors);
+        let (Self { rules, work, .. }, Operands { q, k, v, dout, .. }) = (self, self.tensors);
         let mask = rules.mask(work, first, ROWS);
         let (mut softmax, mut sums) = (Normaliser::new(rules, ROWS), zeros([ROWS, 1]));
         let entries = rules.entries(rules.whole(work));

@@ -33,7 +33,7 @@ pub use blackwell::blackwell;
 pub use blackwell_pair::blackwell_pair;
 pub use blackwell_roles::BlackwellConfig;
 pub use blank::blank;
-pub(crate) use delta::delta;
+pub(crate) use delta::mend_deltas;
 pub use hopper::{HopperConfig, hopper, hopper_short};
 pub use mxfp8::mxfp8;
 pub use rows::{RowsConfig, finish, finish_split, prepare};

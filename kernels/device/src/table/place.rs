@@ -102,20 +102,9 @@ impl Place {
 
 #[tlx::device]
 impl Place {
-    /// The last index, if it alone varies, and counts up along the scores' columns.
-    fn line(&self) -> Option<Run> {
-        let &[only] = &*Vec::from_iter(self.varying()) else { return None };
-        Run::along(*self.0.last()?).filter(|_| long_axes(only) == [false, true])
-    }
-
     /// A run that lies within its axis, in order, needs no clamp and takes wide loads.
     pub fn read<T: Element>(&self, data: Ptr<T>, strides: &[I64]) -> Tile<T> {
         let each = || self.addresses(data, strides).expect("an index is a tile").load();
-        if let Some(line) = self.line() {
-            let is_plain = (strides[strides.len() - 1] == 1) & line.is_within();
-            let plain = || (self.start(data, strides) + line.first + line.steps()).load();
-            return if is_plain { plain() } else { each() };
-        }
         let Some((run, outer)) = self.run().zip(self.outer_offsets(strides)) else { return each() };
         let (shape, start) = (run.index.shape(), self.start(data, strides) + run.first);
         let mut is_plain = (strides[strides.len() - 1] == 1) & run.is_within();

@@ -136,7 +136,7 @@ fn dense<T: Half, V: Variant>(entry @ (key, arch): &Entry, thrift: Thrift) -> Ve
 fn delta<T: Half, V: Variant>((key, arch): &Entry) -> Vec<Member> {
     let is_needed =
         key.role.is_pass() && key.role.is_backward() && features::<V>(Pass::Backward).normalises;
-    let trace = || backward::delta::<T, V>(&key.is_sparse);
+    let trace = || backward::mend_deltas::<T, V>(&key.is_sparse);
     Vec::from_iter(
         is_needed.then(|| member(&(key.with_companion(Companion::Delta), *arch), trace())),
     )

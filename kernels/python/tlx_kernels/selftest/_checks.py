@@ -60,7 +60,7 @@ def _cases_of(
     elif kernel.role in ("merge", "merge_backward"):
         yield from _cases.merge_cases(device)
     elif kernel.role in ("backward_short", "blank"):
-        with tlx_kernels.tuning(scheduler="counter", splits=1):
+        with tlx_kernels.tuning(scheduler="counter"):
             yield from _cases.few_keys_cases(device)
     else:
         for choices, deterministic in _ways(kernel):

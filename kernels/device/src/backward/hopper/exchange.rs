@@ -7,7 +7,9 @@ use super::{ROWS, WARPGROUPS};
 /// A slot has the rows of one warpgroup above the other's. A warpgroup fills one only once it has read
 /// the one before, so nothing waits for a free slot.
 #[derive(Clone, Copy)]
-pub(super) struct Exchange<T: Half>(Ring<Buffers<T>>);
+pub(super) struct Exchange<T: Half> {
+    dscores: Ring<Buffers<T>>,
+}
 
 /// One warpgroup's ends of it.
 #[derive(State)]
@@ -17,15 +19,15 @@ pub(super) struct Ends<T: Half> {
     pub both: Consumer<Buffers<T>>,
 }
 
+#[tlx::device]
 impl<T: Half> Exchange<T> {
     pub fn new(queries: usize) -> Self {
-        let dscores = local_alloc([WARPGROUPS * ROWS, queries], 2);
-        let dscores = Ring::with_producers(dscores, WARPGROUPS, WARPGROUPS);
-        Self(dscores)
+        let buffers = local_alloc([WARPGROUPS * ROWS, queries], 2);
+        Self { dscores: Ring::with_producers(buffers, WARPGROUPS, WARPGROUPS) }
     }
 
     pub fn ends(self, id: I32) -> Ends<T> {
-        Ends { id, own: self.0.producer(), both: self.0.consumer() }
+        Ends { id, own: self.dscores.producer(), both: self.dscores.consumer() }
     }
 }
 

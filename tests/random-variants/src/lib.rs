@@ -23,7 +23,7 @@ pub type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 #[derive(Clone, Copy)]
 pub enum Scope {
     All,
-    /// Only what training needs on Hopper and on Blackwell, which takes less than half as long.
+    /// Only what training needs on Hopper and on Blackwell, which takes about half as long.
     Training,
 }
 

@@ -45,7 +45,7 @@ mod _native {
     #[pymodule_export]
     use crate::prepared::{call_prepared, call_repeatably, forbid_repeats};
     #[pymodule_export]
-    use crate::quantiser::{dequantise, quantise};
+    use crate::quantiser::{dequantise, quantise, quantise_inputs};
     #[pymodule_export]
     use crate::tensor::readable_gradient;
     #[pymodule_export]

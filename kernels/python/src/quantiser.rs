@@ -18,23 +18,45 @@ pub struct Rounding {
     k: Option<Strided>,
     k_scales: Option<Contiguous>,
     along: Option<PyBackedStr>,
-    side: Option<PyBackedStr>,
+    name: PyBackedStr,
     centre: bool,
     seed: Option<u32>,
     sm_margin: u32,
 }
 
+/// `_quantise.InputsRounding`.
+#[derive(FromPyObject)]
+pub struct InputsRounding {
+    q_offsets: Option<Contiguous>,
+    k_offsets: Option<Contiguous>,
+    seed: Option<u32>,
+    sm_margin: u32,
+}
+
+/// For a tensor that errors call `name`: one of attention's inputs, or `x`.
+fn quantiser<'a>(
+    device: &Card,
+    (name, x): (&'static str, &'a RawTensor),
+    offsets: &'a Option<Contiguous>,
+) -> Result<Quantiser<'a>> {
+    let quantiser = Quantiser::new(view(device, name, x)?).named(name);
+    let Some(offsets) = offsets else { return Ok(quantiser) };
+    Ok(match name {
+        "x" => quantiser.offsets(view(device, "offsets", offsets)?),
+        "q" => quantiser.q_offsets(view(device, "q_offsets", offsets)?),
+        _ => quantiser.k_offsets(view(device, "k_offsets", offsets)?),
+    })
+}
+
 impl Rounding {
+    fn name(&self) -> &'static str {
+        ["q", "k", "v"].into_iter().find(|&it| self.name == it).unwrap_or("x")
+    }
+
     fn quantiser<'a>(&'a self, device: &Card, x: &'a RawTensor) -> Result<Quantiser<'a>> {
-        let mut quantiser =
-            Quantiser::new(view(device, "x", x)?).centre(self.centre).sm_margin(self.sm_margin);
-        if let Some(offsets) = &self.offsets {
-            quantiser = match self.side.as_deref() {
-                Some("q") => quantiser.q_offsets(view(device, "q_offsets", offsets)?),
-                Some(_) => quantiser.k_offsets(view(device, "k_offsets", offsets)?),
-                None => quantiser.offsets(view(device, "offsets", offsets)?),
-            };
-        }
+        let mut quantiser = quantiser(device, (self.name(), x), &self.offsets)?
+            .centre(self.centre)
+            .sm_margin(self.sm_margin);
         if let Some(seed) = self.seed {
             quantiser = quantiser.rotate(seed);
         }
@@ -56,7 +78,7 @@ pub fn quantise(
     results: Vec<Fresh>,
 ) -> PyResult<()> {
     let [x] = &inputs;
-    enqueue(py, &Site::of("attention", "x", x.owner.bind(py))?, |device| {
+    enqueue(py, &Site::of("attention", rounding.name(), x.owner.bind(py))?, |device| {
         let quantiser = rounding.quantiser(device, x)?;
         let (data, scales) =
             (view(device, "data", &results[0])?, view(device, "scales", &results[1])?);
@@ -68,6 +90,32 @@ pub fn quantise(
             _ => return Err(Error::argument("attention", "along", "it names no axis")),
         };
         quantiser.to_mxfp8(device, data, scales)
+    })
+}
+
+/// Rounds `q`, `k` and `v` to FP8 for attention. The results are the data and the scales of each.
+#[pyfunction]
+pub fn quantise_inputs(
+    py: Python,
+    inputs: [Strided; 3],
+    rounding: InputsRounding,
+    _tuning: &Tuning,
+    results: [Fresh; 6],
+) -> PyResult<()> {
+    let [q, k, v] = &inputs;
+    enqueue(py, &Site::of("attention", "k", k.owner.bind(py))?, |device| {
+        let job = |input, offsets, at: usize| {
+            let quantiser = quantiser(device, input, offsets)?.sm_margin(rounding.sm_margin);
+            let data = view(device, "data", &results[2 * at])?;
+            Ok::<_, Error>((quantiser, data, view(device, "scales", &results[2 * at + 1])?))
+        };
+        let mut keys = job(("k", k), &rounding.k_offsets, 1)?;
+        keys.0 = rounding.seed.map_or(keys.0, |seed| keys.0.rotate(seed));
+        let mut queries = job(("q", q), &rounding.q_offsets, 0)?;
+        queries.0 = queries.0.for_keys(keys.1, keys.2);
+        let mut values = job(("v", v), &rounding.k_offsets, 2)?;
+        values.0 = values.0.centre(false);
+        Quantiser::all_to_fp8(device, &[keys, queries, values])
     })
 }
 

@@ -271,6 +271,24 @@ def test_bad_offsets_are_named(kernel, name):
         tlx_kernels.synchronize()
 
 
+@pytest.mark.parametrize("head_dim", [64, 256])
+@pytest.mark.parametrize("is_jagged", [False, True])
+def test_one_launch_rounds_as_three_do(device, head_dim, is_jagged):
+    q, k, v = (
+        torch.randn(2, rows, heads, head_dim, device=device).add(offset).bfloat16()
+        for rows, heads, offset in [(130, 4, 0), (300, 2, 8), (300, 2, 0)]
+    )
+    at = [int32(it, device) if is_jagged else None for it in ([0, 9, 260], [0, 400, 590])]
+    q, k, v = (x.flatten(0, 1) if is_jagged else x for x in (q, k, v))
+    v8, v_descale = quantise_fp8(v, at[1], centre=False)
+    apart, together = (
+        fp8_attention(q, k, values, cu_seqlens_q=at[0], cu_seqlens_k=at[1], v_descale=scales)
+        for values, scales in [(v8, v_descale), (v, None)]
+    )
+    assert apart.abs().mean() > 0.01
+    assert torch.equal(apart, together)
+
+
 @pytest.mark.usefixtures("simulator")
 def test_torch_compile() -> None:
     inputs = [torch.randn(1, 40, 1, 128).bfloat16().requires_grad_() for _ in "qkv"]

@@ -9,12 +9,12 @@ from torch import Tensor
 from ._arguments import Window
 from ._call import Result
 from ._chosen_blocks import Blocks, BlockSize, Longest, with_blocks
-from ._errors import refusal, rename, unsupported
+from ._errors import refusal, unsupported
 from ._interface import interface_to
 from ._operator import Tensors
 from ._options import Options, options_of
 from ._passes import attend, forward
-from ._quantise import FP8_TYPES, Rounding, quantise
+from ._quantise import FP8_TYPES, InputsRounding, Rounding, quantise, quantise_inputs
 
 
 def _fp8(incoherent: bool, blocks: Blocks | None, return_lse: bool, **fields: Any) -> Result:
@@ -159,9 +159,12 @@ def _round_and_attend(
     given: list[list[Any]] = [[options.q_scales], [options.k_scales], [options.v_scales]]
     of_q, of_k, of_v = given
     dtype = next((x.dtype for x in inputs if x.dtype in FP8_TYPES), FP8_TYPES[0])
+    rotates = incoherent and of_q[0] is None and q.shape[-1:] in ((64,), (128,), (256,))
+    seed = 0 if rotates else None
+    if of_keys is None and all([x.dtype == torch.bfloat16 for x in inputs]):
+        rounding = InputsRounding(options.q_offsets, options.k_offsets, seed, options.sm_margin)
+        q, of_q[0], k, of_k[0], v, of_v[0] = quantise_inputs(inputs, rounding)
     if of_k[0] is None:
-        rotates = incoherent and of_q[0] is None and q.shape[-1:] in ((64,), (128,), (256,))
-        seed = 0 if rotates else None
         k, *of_k = _round("k", k, options, dtype=dtype, along=of_keys, centre=True, seed=seed)
     if of_q[0] is None:
         q, *of_q = _round("q", q, options, dtype=dtype, along=of_keys, k=k, k_scales=of_k[0])
@@ -176,9 +179,5 @@ def _round_and_attend(
 
 def _round(name: str, x: Tensor, options: Options, **how: Any) -> Tensors:
     """Quantises the input `name` over its own side's offsets."""
-    side, offsets = ("q", options.q_offsets) if name == "q" else ("k", options.k_offsets)
-    try:
-        return quantise([x], Rounding(offsets, side=side, sm_margin=options.sm_margin, **how))
-    except ValueError as error:
-        rename(error, {"x": name})
-        raise
+    offsets = options.q_offsets if name == "q" else options.k_offsets
+    return quantise([x], Rounding(offsets, name=name, sm_margin=options.sm_margin, **how))

@@ -24,11 +24,20 @@ class Rounding(NamedTuple):
     dtype: torch.dtype = FP8_TYPES[0]
     along: str | None = None
     """`None` for FP8. MXFP8 has `"head_dim"`, `"sequence"`, or `"both"` for squares of 32."""
-    side: str | None = None
-    """`"q"` or `"k"`, if errors are to name the offsets as attention's do."""
+    name: str = "x"
+    """What errors call the tensor. With `"q"`, `"k"` or `"v"` the offsets have attention's names."""
     centre: bool = False
     seed: int | None = None
     sm_margin: int = 0
+
+
+class InputsRounding(NamedTuple):
+    """The like, for all three inputs of FP8 attention in one launch."""
+
+    q_offsets: Tensor | None
+    k_offsets: Tensor | None
+    seed: int | None
+    sm_margin: int
 
 
 def _quantise(x: Tensor, rotation_seed: int | None = None, **fields: Any) -> Tensors:
@@ -113,4 +122,15 @@ def _new_rounded(inputs: Tensors, rounding: Rounding) -> Tensors:
     return x.new_empty(x.shape, dtype=rounding.dtype), *scales
 
 
-quantise = Operator("quantise", Rounding, _native.quantise, _new_rounded, (), lambda _: ["x"])
+def _new_inputs(inputs: Tensors, rounding: InputsRounding) -> Tensors:
+    """The data and the scales of `q`, of `k` and of `v`."""
+    (q, k, v), (q_offsets, k_offsets, seed, _) = inputs, rounding
+    return [
+        *_new_rounded([q], Rounding(q_offsets, k=k)),
+        *_new_rounded([k], Rounding(k_offsets, centre=True, seed=seed)),
+        *_new_rounded([v], Rounding(k_offsets)),
+    ]
+
+
+quantise = Operator("quantise", Rounding, _native.quantise, _new_rounded, (), lambda it: [it.name])
+quantise_inputs = Operator("quantise_inputs", InputsRounding, _native.quantise_inputs, _new_inputs)

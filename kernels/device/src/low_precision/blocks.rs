@@ -1,4 +1,4 @@
-//! The pipeline that converts a tensor, 128 rows of one head at a time.
+//! The pipeline that converts tensors, 128 rows of one head at a time.
 //!
 //! | Role      | Warps         | Work                                      |
 //! |-----------|---------------|-------------------------------------------|
@@ -42,6 +42,14 @@ impl BothNotes {
     }
 }
 
+/// One of the tensors that a launch converts.
+#[derive(Clone, Copy, State)]
+pub(super) struct Subject {
+    pub side: Side,
+    pub extents: Extents,
+    pub notes: BothNotes,
+}
+
 /// A block, as the role `convert` gets it.
 #[derive(Clone, Copy)]
 pub(super) struct Block<T: Element> {
@@ -52,6 +60,8 @@ pub(super) struct Block<T: Element> {
     numbers: Smem<i32>,
     /// Those of its scale in the scales' `[batch, heads, blocks]`.
     pub indices: [I32; 3],
+    /// Which of the tensors it belongs to.
+    pub tensor: I32,
 }
 
 #[tlx::device]
@@ -92,13 +102,13 @@ pub(super) fn warps(head_dim: usize) -> usize {
     SCALED_ROWS * head_dim / HELD / 32
 }
 
-/// Starts the roles. `find` looks a number up for each block, and `convert` fills the room for its
-/// result.
+/// Starts the roles, which take the blocks of one tensor after those of the last. `find` looks a number
+/// up for each block, and `convert` fills the room for its result.
 #[tlx::device]
 pub(super) fn for_each_block<T: Element, U: Element>(
     head_dim: usize,
-    (from, to): (Desc<T>, Desc<U>),
-    (side, extents, notes): (Side, Extents, BothNotes),
+    maps: &[(Desc<T>, Desc<U>)],
+    subjects: &[Subject],
     find: impl Fn(Place) -> F32,
     convert: impl Fn(Block<T>, Smem<U>),
 ) {
@@ -109,23 +119,31 @@ pub(super) fn for_each_block<T: Element, U: Element>(
     let outputs = Ring::new(local_alloc(shape, stages), 1);
     let frames = Frames::new(head_dim, stages);
     let numbers = local_alloc::<i32>([4], stages);
-    let every = |nth: usize, first: usize| {
+    let every = |stride: usize, first: usize| {
         gdc_wait();
-        Blocks::new(side, extents, nth, first).each()
+        let slots = subjects.iter().fold(val(0), |sum, it| sum + it.slots());
+        (program_id(0) + num_programs(0) * first..slots).step_by(num_programs(0) * stride)
     };
     async_tasks(|| {
         async_task("load").warps(1).registers(56).run(|| {
             let mut inputs = inputs.producer();
-            for place in every(1, 0) {
-                let Place { span, row, .. } = place.locate();
-                inputs.load(from, span.at(row, 0));
+            for index in every(1, 0) {
+                let (tensor, slot) = Slot::among(subjects, index);
+                let Place { span, row, .. } = slot.locate();
+                for (number, &(from, _)) in maps.iter().enumerate() {
+                    if tensor == number {
+                        inputs.load(from, span.at(row, 0));
+                    }
+                }
             }
             gdc_launch_dependents();
         });
         async_task("look_up").warps(1).registers(56).run(|| {
             let mut inputs = inputs.producer();
-            for place in every(1, 0) {
-                let place @ Place { sequence, span, row } = place.locate();
+            for index in every(1, 0) {
+                let (tensor, slot) = Slot::among(subjects, index);
+                let Subject { extents, notes, .. } = nth(subjects, tensor);
+                let place @ Place { sequence, span, row } = slot.locate();
                 let own = notes.own.record(sequence, extents.batch, span.head);
                 let keys = notes.of_keys(sequence, extents.batch, span.head);
                 let (block, at) = (row / SCALED_ROWS, arange(4));
@@ -145,11 +163,12 @@ pub(super) fn for_each_block<T: Element, U: Element>(
         async_task("convert").warps(warps(head_dim)).replicate(replicas, |id| {
             let (mut inputs, mut outputs) = (inputs.consumer(), outputs.producer());
             (0..id).for_each(|_| _ = (inputs.claim(), outputs.claim()));
-            for place in every(replicas, id) {
+            for index in every(replicas, id) {
+                let (tensor, slot) = Slot::among(subjects, index);
                 let (from, to) = (inputs.wait(), outputs.acquire());
                 let [own, keys] = frames.at(from.index());
-                let (numbers, indices) = (numbers[from.index()], place.indices());
-                convert(Block { data: *from, own, keys, numbers, indices }, *to);
+                let (numbers, indices) = (numbers[from.index()], slot.indices());
+                convert(Block { data: *from, own, keys, numbers, indices, tensor }, *to);
                 from.release();
                 to.publish();
                 (1..replicas).for_each(|_| _ = (inputs.claim(), outputs.claim()));
@@ -157,9 +176,14 @@ pub(super) fn for_each_block<T: Element, U: Element>(
         });
         async_task("store").warps(1).registers(56).run(|| {
             let mut outputs = outputs.consumer();
-            for place in every(1, 0) {
-                let Place { span, row, .. } = place.locate();
-                outputs.wait().store(to, span.at(row, 0));
+            for index in every(1, 0) {
+                let (tensor, slot) = Slot::among(subjects, index);
+                let Place { span, row, .. } = slot.locate();
+                for (number, &(_, to)) in maps.iter().enumerate() {
+                    if tensor == number {
+                        outputs.wait().store(to, span.at(row, 0));
+                    }
+                }
             }
         });
     });
@@ -173,57 +197,62 @@ pub(super) struct Place {
     pub row: I32,
 }
 
-/// A CTA's blocks, from the one at `index` on. Heads go fastest, as they do in memory.
+/// The slot for a block's scale, by its `index` in a tensor. Heads go fastest, as they do in memory.
 #[derive(Clone, Copy, State)]
-pub(super) struct Blocks {
-    grid: Grid,
-    blocks: I32,
-    index: I32,
-    stride: I32,
+pub(super) struct Slot {
+    pub side: Side,
+    pub extents: Extents,
+    pub index: I32,
 }
 
 #[tlx::device]
-impl Blocks {
-    /// Every `nth` of this CTA's, from its `first` on.
-    pub fn new(side: Side, extents: Extents, nth: usize, first: usize) -> Self {
-        let Extents { batch, heads, blocks } = extents;
-        let grid = Grid { side, batch, heads, rows: SCALED_ROWS, costs_rise: false };
-        let (index, stride) = (program_id(0) + num_programs(0) * first, num_programs(0) * nth);
-        Self { grid, blocks, index, stride }
+impl Slot {
+    /// Which tensor has the slot with this `index` among all of theirs, and that slot.
+    fn among(subjects: &[Subject], mut index: I32) -> (I32, Self) {
+        let mut tensor = val(0);
+        for (number, subject) in subjects[..subjects.len() - 1].iter().enumerate() {
+            if (tensor == number) & (index >= subject.slots()) {
+                (tensor, index) = (tensor + 1, index - subject.slots());
+            }
+        }
+        let Subject { side, extents, .. } = nth(subjects, tensor);
+        (tensor, Self { side, extents, index })
     }
 
     pub fn locate(self) -> Place {
-        let (grid, [mut sequence, head, mut block]) = (self.grid, self.indices());
-        if grid.side.is_jagged() {
+        let (Self { side, extents, .. }, [mut sequence, head, mut block]) = (self, self.indices());
+        let Extents { batch, heads, .. } = extents;
+        let grid = Grid { side, batch, heads, rows: SCALED_ROWS, costs_rise: false };
+        if side.is_jagged() {
             sequence = grid.sequence_of(block);
             block -= grid.first_slot(sequence);
         }
-        let span = grid.side.span(sequence, grid.batch, head);
-        Place { sequence, span, row: block * SCALED_ROWS }
+        Place { sequence, span: side.span(sequence, batch, head), row: block * SCALED_ROWS }
     }
 
-    /// The indices of its scale in the scales' `[batch, heads, blocks]`.
+    /// Its indices in the scales' `[batch, heads, blocks]`.
     fn indices(self) -> [I32; 3] {
-        let (outer, head) = div_rem(self.index, self.grid.heads);
-        let (batch, block) = div_rem(outer, self.blocks);
+        let (outer, head) = div_rem(self.index, self.extents.heads);
+        let (batch, block) = div_rem(outer, self.extents.blocks);
         [batch, head, block]
     }
 }
 
+impl Subject {
+    fn slots(self) -> I32 {
+        let Extents { batch, heads, blocks } = self.extents;
+        select(self.side.is_jagged(), 1, batch) * heads * blocks
+    }
+}
+
+/// `all[index]`, for an index that only the device knows.
 #[tlx::device]
-impl DeviceIterator for Blocks {
-    type Item = Self;
-
-    fn has_item(&self) -> Bool {
-        let Grid { side, batch, heads, .. } = self.grid;
-        self.index < select(side.is_jagged(), 1, batch) * heads * self.blocks
+pub(super) fn nth<S: State + Copy>(all: &[S], index: I32) -> S {
+    let mut chosen = all[0];
+    for (number, &other) in all.iter().enumerate().skip(1) {
+        if index == number {
+            chosen = other;
+        }
     }
-
-    fn item(&self) -> Self {
-        *self
-    }
-
-    fn advance(&mut self) {
-        self.index += self.stride;
-    }
+    chosen
 }

@@ -2,7 +2,7 @@
 
 use tlx::*;
 
-use super::blocks::{BothNotes, Extents, Place, for_each_block, load_rows, warps};
+use super::blocks::{BothNotes, Extents, Place, Subject, for_each_block, load_rows, warps};
 use super::frame::{Contents, Frame, Frames, rows};
 use super::notes::{BlockNotes, Notes, first_block, seal};
 use super::quantise::{Codes, Written};
@@ -91,15 +91,21 @@ pub fn dequantise(
         let scale = scales.of_block(side, place, exists);
         scale * verify(alarm_word, [(0, scale, summary.of_no_keys())])
     };
-    for_each_block(*head_dim, (data, x), (side, extents, notes), scale, |block, to| {
-        let x = scales.apply_mx(codes.widen(block.rows(8)), block.indices, extents.heads);
-        let frames = [block.keys.or(block.own, notes.own.has_shifts()), block.own];
-        let x = undo((x, block.found()), frames, notes.own.slot(block.indices), val(1.0));
-        if shifts.target.has_shifts() {
-            block.keys.write_shifts(|| x, shifts.target.slot(block.indices));
-        }
-        local_store(to, x.to());
-    });
+    for_each_block(
+        *head_dim,
+        &[(data, x)],
+        &[Subject { side, extents, notes }],
+        scale,
+        |block, to| {
+            let x = scales.apply_mx(codes.widen(block.rows(8)), block.indices, extents.heads);
+            let frames = [block.keys.or(block.own, notes.own.has_shifts()), block.own];
+            let x = undo((x, block.found()), frames, notes.own.slot(block.indices), val(1.0));
+            if shifts.target.has_shifts() {
+                block.keys.write_shifts(|| x, shifts.target.slot(block.indices));
+            }
+            local_store(to, x.to());
+        },
+    );
 }
 
 /// Where [`requantise`] writes, and what it is asked for.

@@ -8,7 +8,7 @@
 
 use tlx::*;
 
-use super::blocks::{Blocks, Extents, Place};
+use super::blocks::{Extents, Place, Slot};
 use super::frame::rows;
 use super::notes::{BlockNotes, CENTRES, Choices, Notes, seal};
 use super::{SCALED_ROWS, packed};
@@ -180,7 +180,8 @@ pub fn restore_dq(tensors: Tensors, blocks: I32, problem: Problem) {
     export_constant("tile_rows", SCALED_ROWS);
     let Tensors { dq, lse, dlse, k_notes, masses } = tensors;
     let extents = Extents { batch: problem.batch, heads: problem.heads, blocks };
-    let Place { sequence, span, row } = Blocks::new(problem.q, extents, 1, 0).locate();
+    let Place { sequence, span, row } =
+        Slot { side: problem.q, extents, index: program_id(0) }.locate();
     let head = div_rem(span.head, problem.queries_per_kv_head()).0;
     let record = k_notes.record(sequence, problem.batch, head);
     let (work, centres) = (Work::new(problem, sequence, span.head, head), record.centres());

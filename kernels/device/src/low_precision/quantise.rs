@@ -3,7 +3,7 @@
 
 use tlx::*;
 
-use super::blocks::{Block, BothNotes, Extents, for_each_block};
+use super::blocks::{Block, BothNotes, Extents, Subject, for_each_block, nth};
 use super::notes::{Choices, Notes};
 use super::packed;
 use super::scales::LEAST_SCALE;
@@ -57,21 +57,22 @@ impl Codes {
     }
 }
 
-/// FP8 with an `f32` scale for each block, which takes its largest magnitude to the type's.
+/// The launch arguments for one tensor. It may have no blocks.
+type Job = (Tensors, (Side, Extents, BothNotes), Written<f32>, Codes);
+
+/// FP8 with an `f32` scale for each block, which takes its largest magnitude to the type's. It takes
+/// three tensors, as a launch for each would spend much of a short call on filling its pipeline.
 #[tlx::kernel]
-pub fn quantise_fp8(
-    head_dim: &usize,
-    tensors: Tensors,
-    side: Side,
-    extents: Extents,
-    notes: BothNotes,
-    written: Written<f32>,
-    codes: Codes,
-) {
-    let (maps, nothing) = ((tensors.x, tensors.data), |_| val(0.0));
-    for_each_block(*head_dim, maps, (side, extents, notes), nothing, |block, to| {
+pub fn quantise_fp8(head_dim: &usize, jobs: [Job; 3]) {
+    export_constant("jobs", jobs.len());
+    let (maps, nothing) = (jobs.map(|(it, ..)| (it.x, it.data)), |_| val(0.0));
+    let subjects = jobs.map(|(_, (side, extents, notes), ..)| Subject { side, extents, notes });
+    let results = jobs.map(|(.., written, codes)| (written, codes));
+    for_each_block(*head_dim, &maps, &subjects, nothing, |block, to| {
+        let Subject { extents, notes, .. } = nth(&subjects, block.tensor);
         let frame = block.keys.or(block.own, notes.own.has_shifts());
         let (x, norm) = (frame.rotate(centred_rows(block, 8, notes.own).0), frame.norm());
+        let (written, codes) = nth(&results, block.tensor);
         let scale = (codes.scale(x) * norm).max(LEAST_SCALE);
         written.at(block.indices, extents.heads, 1).store(scale);
         codes.store(to, x * (norm / scale));
@@ -100,7 +101,7 @@ pub fn quantise_mxfp8(
     use packed::{HEAD_DIM, RUN};
 
     let (maps, runs, nothing) = ((tensors.x, tensors.data), HEAD_DIM / RUN, |_| val(0.0));
-    for_each_block(HEAD_DIM, maps, (side, extents, notes), nothing, |block, to| {
+    for_each_block(HEAD_DIM, &[maps], &[Subject { side, extents, notes }], nothing, |block, to| {
         let [of_rows, of_columns] =
             [all.rows, all.columns].map(|it| it.at(block.indices, extents.heads, packed::BYTES));
         let (places, mut choices) = (packed::places(val(0), runs), Choices::uncentred());

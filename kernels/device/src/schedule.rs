@@ -128,8 +128,7 @@ impl Schedule {
             (keys.rows / SORTED_KEYS[0] >= batch) & (keys.rows / SORTED_KEYS[1] >= side.rows);
         if side.is_jagged() & keys.is_jagged() & is_served & self.plan.is_null() {
             let [own, next] = [0, 1].map(|next| (arange(LANES) + (batch + next - LANES)).max(0));
-            let [starts, ends] =
-                [own, next].map(|it| first_slot(side.offset(it, batch), it, grid.rows) * heads);
+            let [starts, ends] = [own, next].map(|it| grid.first_slot(it) * heads);
             let lengths = (keys.offset(next, batch) - keys.offset(own, batch)).max(0);
             let (mut ranks, counts) = (lengths / LANES * LANES + arange(LANES), ends - starts);
             let mut rest = index - starts.reduce_min(0).item();
@@ -207,7 +206,10 @@ impl Grid {
 
     /// Each jagged sequence owns the slots from this one to the next sequence's first. That is a
     /// slot for each of its tiles and at most one more, and needs no sum over the batch.
-    pub fn first_slot(self, sequence: I32) -> I32 {
+    pub fn first_slot<K: Kind<With<Scalar> = K> + Kind<With<K> = K>>(
+        self,
+        sequence: Value<i32, K>,
+    ) -> Value<i32, K> {
         first_slot(self.side.offset(sequence, self.batch), sequence, self.rows)
     }
 

@@ -32,16 +32,17 @@ const NO_END: i32 = 1 << 30;
 pub(super) struct Balance {
     pub packed: Packing,
     /// The runs of packed heads: in all, and in a group.
-    runs: I32,
-    runs_of_group: I32,
+    pub runs: I32,
+    pub runs_of_group: I32,
     /// A gang has 2 to this power of CTAs, which divides the tiles of each sequence.
     gang_bits: I32,
-    shares: I32,
+    /// The equal parts of the whole line, or in the direct kernel of each tile.
+    pub shares: I32,
     /// The most keys that count towards a tile's steps.
     reach: I32,
     /// The fewest steps of a share, and the most of a tile that is not worth cutting.
-    least_share: I32,
-    whole_steps: I32,
+    pub least_share: I32,
+    pub whole_steps: I32,
     /// Unless it is 0, a tile has up to this many pieces, by its own length alone.
     splits: I32,
     /// A sequence with more queries is left to another kernel.

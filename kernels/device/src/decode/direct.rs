@@ -5,6 +5,7 @@
 
 use tlx::*;
 
+use super::balance::Balance;
 use super::join::{Join, Results};
 use super::lanes::Lanes;
 use super::piece::{Draft, Part, Piece};
@@ -13,24 +14,9 @@ use super::slab::{Seat, Slab};
 use super::{Config, SLAB};
 use crate::cache::{Bounds, Cache, Vectors, complaint};
 use crate::guard::raise;
-use crate::packing::Packing;
 use crate::rules::{Cut, Rules};
 use crate::schedule::div_rem;
 use crate::{Pass, Plain, Problem};
-
-/// The launch arguments that cut up the work.
-#[derive(Clone, Copy, Parameter, State)]
-struct Balance {
-    packed: Packing,
-    /// The runs of packed heads: in all, and in a group.
-    runs: I32,
-    runs_of_group: I32,
-    /// The CTAs of each tile.
-    shares: I32,
-    /// The fewest blocks of a piece, and the most of a tile that is not worth cutting.
-    least_share: I32,
-    whole_steps: I32,
-}
 
 #[derive(Clone, Copy, Parameter, State)]
 struct Arguments<T: Half, C: WarpFactor> {

@@ -309,7 +309,7 @@ impl<'a> Pass<'a> {
         unsafe { self.prepare.launch(self.device, side.tiles(self.prepare.tile_rows), &args) }
     }
 
-    /// Under a variant's own normaliser, `out` is too coarse for the deltas of some rows.
+    /// Under dropout, or a variant's own normaliser, `out` is too coarse for the deltas of some rows.
     fn mend_deltas(
         &self,
         scratch: &Scratch,
@@ -319,10 +319,13 @@ impl<'a> Pass<'a> {
     ) -> Result<()> {
         let Self { device, problem, .. } = *self;
         let Attention { q, k, v, .. } = *problem.inputs;
-        if !self.backward.exports("normalises") || !problem.has_scores() {
-            return Ok(());
-        }
-        let kernel = self.backward.needed(device, Companion::Delta, "variant")?;
+        let scores = &problem.options().scores;
+        let kernel = match self.backward.exports("normalises") {
+            true => Some(self.backward.needed(device, Companion::Delta, "variant")?),
+            false if scores.dropout.is_none() && scores.variant.is_none() => None,
+            false => self.backward.companion(device, Companion::Delta),
+        };
+        let Some(kernel) = kernel.filter(|_| problem.has_scores()) else { return Ok(()) };
         let delta = scratch.part::<f32>(DELTA)?;
         let statistics =
             [("lse", lse.into()), ("dlse", gradients.dlse.into()), ("delta", delta.into())];

@@ -132,7 +132,7 @@ pub enum Companion {
     Tables,
     /// Gives the gradient of its sink.
     Sinks,
-    /// Gives the deltas that its own normaliser needs more exactly than the output has them.
+    /// Gives the deltas that dropout, or its own normaliser, needs more exactly than the output has them.
     Delta,
     /// Lists the blocks of each tile of a sparse pass.
     List,

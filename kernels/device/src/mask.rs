@@ -55,6 +55,12 @@ impl<V: Variant> Mask<V> {
         Range { start: select(sees, start / width, 0), end: select(sees, end.div_ceil(width), 0) }
     }
 
+    /// How many columns the window shows each row, or less than 1 for none.
+    pub fn width_of_window(self) -> Tile<i32> {
+        let Range { start, end } = self.columns(self.positions());
+        end.min(self.extents().1) - start.max(0)
+    }
+
     /// These rows as a tile.
     pub fn strip(self) -> Strip {
         let (cut, group) = (self.rules.cut, self.rules.problem.queries_per_kv_head());

@@ -46,6 +46,16 @@ def test_options(
     check(ours, partial(dense, **options, dropout=dropout), q, k, v, softcap=softcap)
 
 
+@pytest.mark.parametrize("softcap", [0.0, 30.0])
+def test_a_query_with_one_key_gets_no_gradient_under_dropout(device, softcap):
+    # The output is the key's value times 1 / 0.9, and its rounding must not reach dq.
+    q, k, v = (randn(1, 300, 4, 64, device=device) for _ in "qkv")
+    out = tlx.flash_attn_func(q, k, v, 0.1, causal=True, softcap=softcap)
+    (dq,) = torch.autograd.grad(out, q, torch.randn_like(out))
+    assert out[0, 0].any()
+    assert dq[0, 0].abs().max() < 1e-5 < dq[0, 1:].abs().mean()
+
+
 def test_options_on_packed_sequences(any_device: str) -> None:
     at = [0, 30, 30, 45]
     options = {"softcap": 2.0, "alibi_slopes": torch.tensor([0.5, 0.1], device=any_device)}

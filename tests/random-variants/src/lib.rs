@@ -11,6 +11,8 @@ use std::path::Path;
 
 pub use program::Program;
 use tlx_attention::Member;
+use tlx_catalogue::KernelKey;
+use tlx_catalogue::Role::{Backward, Finish, FinishSplit, Forward, Prepare};
 use tlx_codegen::inspect::{self, Verdict};
 use tlx_codegen::{Arch, Compiler, Report};
 use tlx_kernels::Variant;
@@ -28,9 +30,12 @@ pub enum Scope {
 }
 
 impl Scope {
-    fn has(self, (name, arch, _): &Member) -> bool {
-        let is_extra =
-            ["_small", "_pair", "_short", "_blank", "_decode"].iter().any(|it| name.contains(it));
+    fn has(self, (_, arch, kernel): &Member) -> bool {
+        let key = kernel.as_ref().ok().and_then(|it| it.key.as_deref());
+        let is_extra = key.is_some_and(|key| {
+            let key: KernelKey = serde_json::from_str(key).expect("the library wrote it");
+            !matches!(key.role, Forward | Backward | Prepare | Finish | FinishSplit)
+        });
         matches!(self, Self::All) || !is_extra && *arch != Arch::Sm103a
     }
 }

@@ -156,7 +156,7 @@ impl Registers {
         // A heavy variant's warpgroups need what the helpers can spare, unless those look for its
         // blocks.
         let usual = if features.is_heavy() && !features.skips() { 40 } else { 56 };
-        let (helpers, drain) = config.thrift.pick([(usual, 152), (56, 152), (56, 88), (72, 72)]);
+        let (helpers, drain) = config.thrift.pick([(usual, 152), (56, 152), (56, 88), (72, 88)]);
         Self { helpers, drain }
     }
 }
@@ -281,7 +281,7 @@ impl<T: Half, V: Variant, I: Element> Roles<T, V, I> {
             true => {
                 let _ = warpgroup.dprobs.wait();
                 let [probs, dscores] = mask.in_slices(
-                    (block, WARPGROUP_QUERIES),
+                    (block, WARPGROUP_QUERIES, self.config.thrift),
                     |slice| (slice.load(s[id]), slice.load(shifts[part])),
                     |slice, it| {
                         [it.rounded, it.dscores(slice.load(dp[id]), slice.load(deltas[part]))]

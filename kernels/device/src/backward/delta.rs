@@ -1,12 +1,14 @@
-//! Each row's delta from its scores, for a variant's own normaliser.
+//! Deltas from the scores, for the rows where the 16-bit output is too coarse.
 //!
 //! The gradient of a score is `(w' * dP - s' * delta) / divisor`. Where one key has all of a row's weight,
-//! the two terms cancel, and a small divisor would magnify what the 16-bit output has lost. So rows
-//! with a small divisor get the sum of their weights times dP, in `f32`. Such rows mostly see few keys.
+//! the two terms cancel, and leave what the output has lost. A softmax's output is then that key's value,
+//! and has lost nothing, unless dropout has scaled it. A variant's own small divisor magnifies the loss.
+//! So such rows get the sum of their weights times dP, in `f32`. They mostly see few keys.
 
 use tlx::*;
 
 use crate::forward::normaliser::Normaliser;
+use crate::mask::Mask;
 use crate::problem::Span;
 use crate::rules::{Cut, Rules};
 use crate::sparse::{BLOCK, Slots};
@@ -73,21 +75,23 @@ impl<T: Half, V: Variant> Mender<T, V> {
         let (Operands { lse, dlse, delta, .. }, work) = (self.tensors, self.work);
         let rows = first + arange(ROWS).expand_dims(1);
         let index = work.statistics + rows;
-        let lse = (lse + index).load_masked(rows < work.out.len, SMALL_LSE);
-        let is_small = (lse < SMALL_LSE) & (lse > f32::NEG_INFINITY);
-        if is_small.any_in_warp() {
-            let (own_delta, own_lse) = self.attend(first);
-            let ([own, divisor], [share, noise]) = ([own_lse, lse].map(Tile::exp), SAME_DIVISOR);
-            let is_mended = is_small & ((own - divisor).abs() < divisor.mul_add(share, noise));
+        let (mask, normalises) =
+            (self.rules.mask(work, first, ROWS), self.rules.features.normalises);
+        let is_read = (rows < work.out.len) & (mask.width_of_window().eq(1) | normalises);
+        let lse = (lse + index).load_masked(is_read, f32::NEG_INFINITY);
+        let is_coarse = (lse > f32::NEG_INFINITY) & ((lse < SMALL_LSE) | !normalises);
+        if is_coarse.any_in_warp() {
+            let ((own_delta, own_lse), [share, noise]) = (self.attend(mask), SAME_DIVISOR);
+            let bound = if normalises { (-lse).exp() } else { lse.abs() }.mul_add(noise, share);
+            let is_mended = is_coarse & (((own_lse - lse).exp() - 1.0).abs() < bound);
             let dlse = (dlse + index).load_masked(is_mended & !dlse.is_null(), 0.0);
             (delta + index).store_masked(own_delta - dlse, is_mended);
         }
     }
 
     /// A forward pass with dP in the place of the values. It gives each row's output and LSE.
-    fn attend(self, first: I32) -> (Tile<f32>, Tile<f32>) {
+    fn attend(self, mask: Mask<V>) -> (Tile<f32>, Tile<f32>) {
         let (Self { rules, work, .. }, Operands { q, k, v, dout, .. }) = (self, self.tensors);
-        let mask = rules.mask(work, first, ROWS);
         let (mut softmax, mut sums) = (Normaliser::new(rules, ROWS), zeros([ROWS, 1]));
         let entries = rules.entries(rules.whole(work));
         for entry in entries.start..entries.end {
@@ -95,7 +99,7 @@ impl<T: Half, V: Variant> Mender<T, V> {
             for part in block * (BLOCK / KEYS)..(block + 1) * (BLOCK / KEYS) {
                 let keep = |all: Tile<f32>, visible| select(visible, all, 0.0);
                 if (mask.hide(full([ROWS, KEYS], 1.0), part, KEYS, keep) > 0.0).any_in_warp() {
-                    let at = [first, part * KEYS];
+                    let at = [mask.first, part * KEYS];
                     let scores = mask.apply(self.products([q, k], work.q(), at), part);
                     sums *= softmax.raise(scores, 0.0);
                     let weights = softmax.probs((mask, part * KEYS), scores, Tile::exp2);

@@ -23,6 +23,7 @@ mod mxfp8;
 mod probs;
 mod rows;
 mod sinks;
+mod slices;
 mod statistics;
 mod step;
 mod turns;

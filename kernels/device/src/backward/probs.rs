@@ -12,9 +12,6 @@ use crate::mask::Mask;
 use crate::polynomial::exp2_partly_by_polynomial;
 use crate::softmax::is_hidden;
 
-/// The columns that a [heavy](crate::rules::Features::is_heavy) variant works on at once.
-const SLICE: usize = 16;
-
 /// The weights of a block, and what their gradient needs.
 pub(crate) struct Probs<T: Half> {
     /// Pᵀ before dropout.
@@ -99,41 +96,6 @@ impl<V: Variant> Mask<V> {
             weight.backward(power),
             share.backward(power),
         ]
-    }
-
-    /// Weighs a `block` of `width` columns a slice at a time, and joins what `finish` makes of each.
-    /// `read` gives a slice's products and shifts.
-    pub(super) fn in_slices<T: Half, const N: usize>(
-        self,
-        (block, width): (I32, usize),
-        read: impl Fn(Slice) -> (Tile<f32>, Tile<f32>),
-        finish: impl Fn(Slice, Probs<T>) -> [Tile<T>; N],
-    ) -> [Tile<T>; N] {
-        let slices = Vec::from_iter((0..width / SLICE).map(|index| {
-            let (products, shifts) = read(Slice(index * SLICE));
-            let probs = self.weigh(products, block * (width / SLICE) + index, || shifts, 0);
-            // Otherwise this arithmetic would sink below the later slices, and keep its operands.
-            finish(Slice(index * SLICE), probs).map(opaque)
-        }));
-        std::array::from_fn(|i| concat(&Vec::from_iter(slices.iter().map(|slice| slice[i])), 1))
-    }
-}
-
-/// The first column of a slice.
-#[derive(Clone, Copy)]
-pub(super) struct Slice(usize);
-
-impl Slice {
-    pub fn of(self, tile: Tile<f32>) -> Tile<f32> {
-        tile.slice([0, self.0], [tile.shape()[0], SLICE])
-    }
-
-    pub fn load<M: Memory>(self, view: View<f32, M>) -> Tile<f32> {
-        local_load(subslice(view, self.0, SLICE))
-    }
-
-    pub fn store<T: Half>(self, view: Smem<T>, tile: Tile<f32>) {
-        local_store(subslice(view, self.0, SLICE), tile.to());
     }
 }
 

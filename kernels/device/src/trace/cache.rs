@@ -6,7 +6,7 @@ use tlx_catalogue::{CacheFormat, Entry, Role, caches};
 
 use super::companions::of_arguments;
 use super::fallbacks::{with_fallbacks, with_fallbacks_of_its_size};
-use super::{Member, dtype, head_dim, member};
+use super::{Member, dtype, head_dim, member, members};
 use crate::cache::{Served, append};
 use crate::decode::{Config, decode, decode_direct, decode_wide};
 use crate::forward::{BlackwellConfig, HopperConfig, blackwell_paged, hopper_paged};
@@ -20,15 +20,8 @@ pub(super) fn kernels<T: Half, V: Variant>(name: &str, head_dim: usize) -> Vec<M
     each.filter(|members| members[0].2.is_ok()).flatten().collect()
 }
 
-fn with_companions<T: Half, V: Variant>(
-    entry @ (key, arch): &Entry,
-    thrift: Thrift,
-) -> Vec<Member> {
-    let pass = traced::<T, V>(entry, thrift);
-    let small = pass.as_ref().map(|pass| of_arguments::<V>(key, pass)).unwrap_or_default();
-    let small =
-        small.into_iter().map(|(it, kernel)| member(&(key.with_companion(it), *arch), kernel));
-    [member(entry, pass)].into_iter().chain(small).collect()
+fn with_companions<T: Half, V: Variant>(entry: &Entry, thrift: Thrift) -> Vec<Member> {
+    members::<V>(entry, traced::<T, V>(entry, thrift), of_arguments::<V>)
 }
 
 pub(super) fn shipped(entry @ (key, _): &Entry) -> Vec<Member> {

@@ -6,7 +6,7 @@ use tlx::*;
 use tlx_catalogue::{Companion, KernelKey};
 
 use crate::audit::audit;
-use crate::backward::sinks;
+use crate::backward::{mend_deltas, sinks};
 use crate::guard::tables;
 use crate::rules::{Cut, Features, Rules};
 use crate::sparse::survey::survey;
@@ -51,6 +51,14 @@ pub(super) fn of_arguments<V: Variant>(key: &KernelKey, pass: &Kernel) -> Compan
         Pass::Backward => {}
     }
     all
+}
+
+/// That of a 16-bit backward pass, if the output is too coarse for some of its rows.
+pub(super) fn delta<T: Half, V: Variant>(key: &KernelKey) -> Companions {
+    let features = features::<V>(Pass::Backward);
+    let is_needed = features.normalises || features.drops && !features.is_pointwise;
+    let trace = || (Companion::Delta, mend_deltas::<T, V>(&key.is_sparse));
+    Vec::from_iter((key.role.is_backward() && is_needed).then(trace))
 }
 
 fn cut(key: &KernelKey, pass: &Kernel) -> Cut {

@@ -3,7 +3,7 @@
 use tlx::Configuration;
 use tlx_catalogue::{Entry, Role};
 
-use super::Member;
+use super::{Member, applies_variant};
 use crate::registers::Thrift;
 
 /// Traces a kernel, and after it its companions.
@@ -42,8 +42,7 @@ fn down_to(leanest: Thrift, entry: &Entry, trace: Tracer) -> Vec<Configuration> 
 
 fn carrying(entry: &Entry, trace: Tracer, configurations: Vec<Configuration>) -> Vec<Member> {
     let mut all = trace(entry, Thrift::Usual);
-    let has_choices = entry.0.role.is_pass() || matches!(entry.0.role, Role::Decode(_));
-    if let Some(pass) = all[0].2.as_mut().ok().filter(|_| has_choices) {
+    if let Some(pass) = all[0].2.as_mut().ok().filter(|_| applies_variant(&entry.0)) {
         pass.configurations = configurations;
     }
     all

@@ -10,13 +10,13 @@ mod teams;
 
 use tlx::*;
 use tlx_abi::{Arch, Dtype};
-use tlx_catalogue::{self as catalogue, Companion, Entry, KernelKey, Role};
+use tlx_catalogue::{self as catalogue, Entry, KernelKey, Role};
 
 pub use fp8::{Fp8Format, fp8_kernels, sparse_fp8_kernels};
 pub use shipped::shipped;
 pub use teams::short_kernels;
 
-use self::companions::{companions, features, sparse_companions};
+use self::companions::{companions, delta, features, sparse_companions};
 use self::fallbacks::{with_fallbacks_of_its_size, with_own_fallbacks};
 use self::hooks::{flag_hooks, hooks};
 use crate::backward::{self, RowsConfig};
@@ -108,9 +108,9 @@ fn dense<T: Half, V: Variant>(entry @ (key, arch): &Entry, thrift: Thrift) -> Ve
         (Role::Backward, Arch::Sm90a) if dims == [192, 128] && is_bare::<V>(thrift) => {
             backward::hopper::<T, V>(&backward::HopperConfig::long_keys())
         }
-        (Role::Backward, Arch::Sm90a) => {
-            backward::hopper::<T, V>(&backward::HopperConfig::with_dims(dims).thrifty(thrift))
-        }
+        (Role::Backward, Arch::Sm90a) => backward::hopper::<T, V>(
+            &backward::HopperConfig::with_dims(dims).thrifty_in_any_tiles(thrift),
+        ),
         (Role::Backward, _) => {
             let mut config = backward::BlackwellConfig::with_dims(dims).thrifty(thrift);
             config.launch_control &= !features::<V>(Pass::Backward).is_surveyed;
@@ -129,17 +129,9 @@ fn dense<T: Half, V: Variant>(entry @ (key, arch): &Entry, thrift: Thrift) -> Ve
         (Role::Blank, _) => backward::blank::<T>(&rows),
         _ => unreachable!("`{key}` is no kernel of dense attention"),
     };
-    [members::<V>(entry, kernel, companions::<V>), delta::<T, V>(entry)].concat()
-}
-
-/// The companion of a 16-bit backward pass whose variant has a normaliser of its own.
-fn delta<T: Half, V: Variant>((key, arch): &Entry) -> Vec<Member> {
-    let is_needed =
-        key.role.is_pass() && key.role.is_backward() && features::<V>(Pass::Backward).normalises;
-    let trace = || backward::mend_deltas::<T, V>(&key.is_sparse);
-    Vec::from_iter(
-        is_needed.then(|| member(&(key.with_companion(Companion::Delta), *arch), trace())),
-    )
+    members::<V>(entry, kernel, |key, pass| {
+        [companions::<V>(key, pass), delta::<T, V>(key)].concat()
+    })
 }
 
 /// Whether a backward pass may use all registers for itself.
@@ -177,22 +169,27 @@ fn sparse<T: Half, V: Variant>(entry @ (key, arch): &Entry, thrift: Thrift) -> V
         }
         _ => unreachable!("`{key}` is no pass of sparse attention"),
     };
-    [members::<V>(entry, kernel, sparse_companions::<V>), delta::<T, Listed<V, true>>(entry)]
-        .concat()
+    members::<V>(entry, kernel, |key, pass| {
+        [sparse_companions::<V>(key, pass), delta::<T, Listed<V, true>>(key)].concat()
+    })
 }
 
-/// A traced kernel under its key, followed by its companions if it is a pass.
+/// A traced kernel under its key, followed by its companions if it applies a variant.
 fn members<V: Variant>(
     entry @ (key, arch): &Entry,
     mut kernel: Result<Kernel, Error>,
     companions: fn(&KernelKey, &Kernel) -> companions::Companions,
 ) -> Vec<Member> {
-    let mut pass = kernel.as_mut().ok().filter(|_| key.role.is_pass());
+    let mut pass = kernel.as_mut().ok().filter(|_| applies_variant(key));
     pass.iter_mut().for_each(|pass| flag_hooks::<V>(pass, head_dim(key)));
     let small = pass.map(|pass| companions(key, pass)).unwrap_or_default().into_iter();
     let small =
         small.map(|(companion, kernel)| member(&(key.with_companion(companion), *arch), kernel));
     [member(entry, kernel)].into_iter().chain(small).collect()
+}
+
+fn applies_variant(key: &KernelKey) -> bool {
+    key.role.is_pass() || matches!(key.role, Role::Decode(_))
 }
 
 fn member((key, arch): &Entry, mut kernel: Result<Kernel, Error>) -> Member {

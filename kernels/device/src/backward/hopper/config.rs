@@ -22,6 +22,8 @@ pub struct HopperConfig {
     pub in_registers: [bool; 2],
     /// Whether the warpgroups each take 64 keys, though those are longer than 128.
     pub(super) has_long_keys: bool,
+    /// Whether they take the same 64 keys, though those are no longer than 128.
+    shares_short_keys: bool,
     pub(super) thrift: Thrift,
 }
 
@@ -48,8 +50,16 @@ impl HopperConfig {
             [head_dim, head_dim + value_dim].map(|held| sums + held / 4 <= 120)
         };
         let result_stages = if head_dim == 192 { 2 } else { 1 };
-        let (has_long_keys, thrift) = (false, Thrift::Usual);
-        Self { head_dim, value_dim, stages, result_stages, in_registers, has_long_keys, thrift }
+        Self {
+            head_dim,
+            value_dim,
+            stages,
+            result_stages,
+            in_registers,
+            has_long_keys: false,
+            shares_short_keys: false,
+            thrift: Thrift::Usual,
+        }
     }
 
     /// Tiles of 128 keys for 192 with 128, which halve the additions to dQ that L2 must take. They leave no
@@ -66,6 +76,12 @@ impl HopperConfig {
         Self { result_stages, in_registers, thrift, ..self }
     }
 
+    /// The same where tiles may shrink. At last, a warpgroup keeps only one of dK and dV.
+    pub(crate) fn thrifty_in_any_tiles(self, thrift: Thrift) -> Self {
+        let is_full = [self.head_dim, self.value_dim] == [2 * PANEL; 2];
+        Self { shares_short_keys: is_full && thrift == Thrift::Leanest, ..self.thrifty(thrift) }
+    }
+
     /// Whether [`hopper_short`](super::hopper_short) takes a variant. A head's tiles pass dQ on by the
     /// window's blocks, so it may skip none.
     pub(crate) fn has_short_kernel(self, features: Features) -> bool {
@@ -74,6 +90,7 @@ impl HopperConfig {
 
     pub(super) fn is_wide(self) -> bool {
         self.head_dim.max(self.value_dim) > 2 * PANEL && !self.has_long_keys
+            || self.shares_short_keys
     }
 
     /// Keys in a tile.

@@ -136,7 +136,7 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                     warpgroup.cursors.stage(warpgroup.dv.to());
                 }
                 let [probs, sliced] = mask.in_slices(
-                    (block, width),
+                    (block, width, config.thrift),
                     |slice| (slice.of(scores), slice.load(shifts)),
                     |slice, it| [it.rounded, it.dscores(slice.of(dprobs), slice.load(deltas))],
                 );

@@ -21,6 +21,8 @@ pub(super) struct Registers {
     pub folds_delta: bool,
     /// Above 128: whether the second slot of dQ waits for the next step.
     pub holds_dq: bool,
+    /// In `wide`: whether each slice of a variant that learns has a product of its own for dPᵀ.
+    pub multiplies_slices: bool,
     /// Whether there are enough for the short kernel's partial dQ.
     pub finishes_dq: bool,
 }
@@ -66,6 +68,7 @@ impl Registers {
                 && !is_heavy
                 && !features.transforms
                 && !features.is_pointwise,
+            multiplies_slices: thrift == Thrift::Leanest && config.passes() == 1,
             finishes_dq: !features.is_pointwise || config.head_dim <= 64,
         }
     }

@@ -1,4 +1,5 @@
-//! Most head dims above 128, where dK or dV of 64 keys fills up to half of a warpgroup's registers.
+//! Most head dims above 128, where dK or dV of 64 keys fills up to half of a warpgroup's registers. At 128
+//! it serves the variants that need the most of those.
 //!
 //! | Warpgroup | Computes                     | Keeps |
 //! |-----------|------------------------------|-------|
@@ -18,7 +19,7 @@ use super::{Cursors, ROWS, Roles, SLOT};
 use crate::Variant;
 use crate::backward::Step;
 use crate::backward::dims::PANEL;
-use crate::backward::probs::Slice;
+use crate::backward::slices::Slice;
 use crate::registers::Thrift;
 use crate::resident::Resident;
 
@@ -112,12 +113,13 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 let scores = keys.left.add_dot(*q, start);
                 let (scores, mask) = (async_dot_wait(0, scores), mask.visiting(step.visit()));
                 q.release();
+                let block = (step.block, ROWS, roles.config.thrift);
                 let read = |slice: Slice| (slice.of(scores), slice.load(statistics.0));
                 let probs = match &mut shared {
                     Handover::Factors(ring) if roles.registers.works_in_slices => {
                         let slot = ring.acquire();
-                        let [probs] = mask.in_slices((step.block, ROWS), read, |slice, it| {
-                            slice.store(*slot, it.factors);
+                        let [probs] = mask.in_slices(block, read, |slice, it| {
+                            slice.store(*slot, it.factors.to());
                             [it.rounded]
                         });
                         slot.publish();
@@ -131,17 +133,19 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                     }
                     Handover::TwoFactors(ring) => {
                         let slot = ring.acquire();
-                        let [probs] = mask.in_slices((step.block, ROWS), read, |slice, it| {
-                            slice.store(slot.0, it.factors_of_dprobs());
-                            slice.store(slot.1, it.factors);
+                        let [probs] = mask.in_slices(block, read, |slice, it| {
+                            slice.store(slot.0, it.factors_of_dprobs().to());
+                            slice.store(slot.1, it.factors.to());
                             [it.rounded]
                         });
                         slot.publish();
                         probs
                     }
                     Handover::Scores(ring) => {
-                        ring.acquire().write(scores);
-                        mask.in_slices((step.block, ROWS), read, |_, it| [it.rounded])[0]
+                        let slot = ring.acquire();
+                        slot.write(scores);
+                        let read = |slice: Slice| (slice.load(*slot), slice.load(statistics.0));
+                        mask.in_slices(block, read, |_, it| [it.rounded])[0]
                     }
                 };
                 statistics.release();
@@ -166,39 +170,54 @@ impl<T: Half, V: Variant> Pipeline<T, V> {
                 let dout = share.cursors.douts.wait();
                 let statistics = share.cursors.statistics.wait();
                 let deltas = local_load(statistics.1);
-                let dprobs = keys.left.add_dot(*dout, start);
-                let dprobs = async_dot_wait(0, dprobs);
+                let multiply = || async_dot_wait(0, keys.left.add_dot(*dout, start));
+                let mut share_whole = |dscores: Tile<T>| {
+                    shared.acquire().write(dscores);
+                    dscores
+                };
                 let dscores = match &mut probs {
                     Handover::Factors(ring) => {
-                        let differences = dprobs + deltas;
+                        let differences = multiply() + deltas;
                         dout.release();
                         statistics.release();
-                        (ring.wait().read().to::<f32>() * differences).to::<T>()
+                        share_whole((ring.wait().read().to::<f32>() * differences).to::<T>())
                     }
                     Handover::TwoFactors(ring) => {
+                        let dprobs = multiply();
                         dout.release();
                         let (slot, wide) =
                             (ring.wait(), |view| local_load::<T, _>(view).to::<f32>());
                         let dscores = wide(slot.0).mul_add(dprobs, wide(slot.1) * deltas);
                         slot.release();
                         statistics.release();
-                        dscores.to()
+                        share_whole(dscores.to())
                     }
                     Handover::Scores(ring) => {
-                        dout.release();
+                        let whole = (!roles.registers.multiplies_slices).then(multiply);
+                        whole.inspect(|_| dout.release());
+                        let dprobs = |slice: Slice| match whole {
+                            Some(all) => slice.of(all),
+                            None => async_dot_wait(0, keys.left.dot(slice.rows(*dout))),
+                        };
                         let mask = roles.tiles.mask(work, 0, ROWS).visiting(step.visit());
-                        let scores = ring.wait();
-                        let [dscores] = mask.in_slices(
-                            (step.block, ROWS),
+                        let (scores, slot) = (ring.wait(), shared.acquire());
+                        // Each slice leaves at once, and its registers are free for the next.
+                        mask.in_slices::<T, 0>(
+                            (step.block, ROWS, roles.config.thrift),
                             |slice| (slice.load(*scores), slice.load(statistics.0)),
-                            |slice, it| [it.dscores(slice.of(dprobs), slice.load(statistics.1))],
+                            |slice, it| {
+                                let deltas = slice.load(statistics.1);
+                                slice.store(*slot, it.dscores(dprobs(slice), deltas));
+                                []
+                            },
                         );
+                        whole.is_none().then(|| dout.release());
                         scores.release();
                         statistics.release();
-                        dscores
+                        slot.publish();
+                        local_load(*slot)
                     }
                 };
-                shared.acquire().write(dscores);
                 let q = share.cursors.queries.wait();
                 let sums = async_dot(dscores, *q, dk);
                 (dk, held) = share.end_step(step, (sums, q), *keys.k, held);

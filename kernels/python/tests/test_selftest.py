@@ -18,27 +18,30 @@ def selftest(folder: Path, *arguments: str) -> tuple[int, str]:
     return subprocess.run(command, check=False).returncode, report.read_text()
 
 
-@pytest.mark.parametrize(
-    ("kernel", "line"),
-    [
-        (SIMULATED[0], "'launch_control'"),
-        ("attention_merge_backward_f16", "gradient 2 0."),
-        ("fp8cache_decode_bf16_d64", "paged, causal: out 0."),
-        ("cache_decode_f16_d128", "paged, causal: out 0."),
-        ("fp8cache_decode_direct_bf16_d128", "paged, causal: out 0."),
-        ("learning_backward_bf16_d128", "gradient 3 0."),
-        ("sparse_backward_f16_d128", "two stages: out 0."),
-        ("softcap_sparse_fp8_forward_e4m3_d128", "jagged, causal: out 0."),
-        ("masked_survey_backward_rows128", "gradient 2 0."),
-        ("masked_fp8_forward_e4m3_d128", "out 0."),
-        ("block64_backward_bf16_d64", "causal, rotary: out 0."),
-        ("mxfp8_forward_e4m3_d128", "jagged, causal: out 0."),
-    ],
-)
-def test_a_kernel_passes(tmp_path: Path, kernel: str, line: str) -> None:
-    status, report = selftest(tmp_path, kernel, *SIMULATED[1:])
-    assert (status, report.splitlines()[0]) == (0, "1 of 1 kernels passed"), report
-    assert line in report
+# A kernel of each kind, and something that its part of the report says.
+SAMPLE = {
+    SIMULATED[0]: "'launch_control'",
+    "attention_merge_backward_f16": "gradient 2 0.",
+    "fp8cache_decode_bf16_d64": "paged, causal: out 0.",
+    "cache_decode_f16_d128": "paged, causal: out 0.",
+    "fp8cache_decode_direct_bf16_d128": "paged, causal: out 0.",
+    "learning_backward_bf16_d128": "gradient 3 0.",
+    "sparse_backward_f16_d128": "two stages: out 0.",
+    "softcap_sparse_fp8_forward_e4m3_d128": "jagged, causal: out 0.",
+    "masked_survey_backward_rows128": "gradient 2 0.",
+    "masked_fp8_forward_e4m3_d128": "out 0.",
+    "block64_backward_bf16_d64": "causal, rotary: out 0.",
+    "mxfp8_forward_e4m3_d128": "jagged, causal: out 0.",
+}
+
+
+def test_a_kernel_of_each_kind_passes(tmp_path: Path) -> None:
+    status, report = selftest(tmp_path, *SAMPLE, *SIMULATED[1:], "--jobs", "1")
+    summary = f"{len(SAMPLE)} of {len(SAMPLE)} kernels passed"
+    assert (status, report.splitlines()[0]) == (0, summary), report
+    parts = {part.partition(":")[0]: part for part in report.split("\n\n")}
+    for kernel, line in SAMPLE.items():
+        assert line in parts[kernel]
 
 
 def test_a_check_that_never_launches_its_kernel_does_not_pass(tmp_path: Path) -> None:

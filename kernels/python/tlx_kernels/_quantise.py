@@ -25,7 +25,7 @@ class Rounding(NamedTuple):
     along: str | None = None
     """`None` for FP8. MXFP8 has `"head_dim"`, `"sequence"`, or `"both"` for squares of 32."""
     name: str = "x"
-    """What errors call the tensor. With `"q"`, `"k"` or `"v"` the offsets have attention's names."""
+    """What errors call the tensor. With `"q"`, `"k"` or `"v"`, offsets are named as theirs."""
     centre: bool = False
     seed: int | None = None
     sm_margin: int = 0

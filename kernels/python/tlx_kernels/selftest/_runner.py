@@ -100,7 +100,7 @@ def _machine(device: torch.device, simulated: str | None) -> str:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m tlx_kernels.selftest", description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="*", help="of the kernels' names")
+    parser.add_argument("patterns", nargs="*", default=["*"], help="of the kernels' names")
     parser.add_argument("--report", type=Path, default=Path("tlx-selftest.txt"))
     parser.add_argument("--limit", type=float, default=120, help="seconds for each kernel")
     parser.add_argument("--jobs", type=int, default=4, help="kernels to check at once")
@@ -122,8 +122,10 @@ def main(words: list[str] | None = None) -> int:
             passes = [name for name, kernel in shipped.items() if kernel.role not in _COVERED]
     except ValueError as error:
         parser.error(str(error))
-    if not (names := [name for name in passes if fnmatch(name, arguments.pattern)]):
-        parser.error(f"no shipped kernel matches {arguments.pattern}")
+    for pattern in arguments.patterns:
+        if not any(fnmatch(name, pattern) for name in passes):
+            parser.error(f"no shipped kernel matches {pattern}")
+    names = [name for name in passes if any(fnmatch(name, it) for it in arguments.patterns)]
     with ThreadPoolExecutor(max(arguments.jobs, 1)) as pool:
         results = list(pool.map(partial(_check_apart, arguments=arguments), names))
     verdicts = [verdict for verdict, _ in results]

@@ -143,6 +143,21 @@ def test_a_mask_mod_runs_again_only_when_it_changes(monkeypatch):
     agree()
     documents[10:] = 1
     agree()
+    documents.data = (torch.arange(20) // 4).float()
+    agree()
+    documents.data = documents.data[:1].expand(20)
+    agree()
+
+
+@pytest.mark.usefixtures("simulator")
+def test_a_sliced_block_mask_needs_its_lengths():
+    blocks = create_block_mask(lambda b, h, q, k: q >= k, 1, 1, 256, 256, "cpu")[:, :, 1]
+    blocks.mask_mod, inputs = lambda b, h, q, k: q + 128 >= k, three("cpu", 128, 256, batch=1)
+    with pytest.raises(ValueError, match=r"`mask` of `flash_attn_func`.*`seq_lengths`"):
+        attend(*inputs, mask=blocks)
+    blocks.seq_lengths = (128, 256)
+    visible = torch.ones(128, 256, dtype=torch.bool).tril(128)
+    assert_equal(attend(*inputs, mask=blocks), attend(*inputs, mask=visible))
 
 
 def test_they_compile(any_device):

@@ -92,6 +92,31 @@ def test_a_mask_of_five_axes(any_device):
     check(three(any_device, outer=(2, 3, 1)), mask)
 
 
+@pytest.mark.parametrize("dim", [64, 20])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)], ids=str)
+def test_the_output_is_laid_out_like_the_query(any_device, order, dim):
+    blank = partial(torch.empty_permuted, (2, 2, 8, dim), order, dtype=torch.bfloat16)
+    inputs = [blank(device=any_device).normal_().requires_grad_() for _ in "qkv"]
+    check(inputs)
+    # The third call repeats what the second has prepared.
+    first, *later = [ours(*inputs) for _ in range(3)]
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda *x: ours(*x).permute(order).view(-1), backend="aot_eager", fullgraph=True
+    )
+    for found in first, *later:
+        assert found.stride() == inputs[0].stride()
+        assert found.equal(first)
+    assert compiled(*inputs).equal(first.permute(order).view(-1))
+
+
+def test_the_layout_of_a_query_that_is_not_dense(any_device):
+    q, k, v = randn(2, 8, 3, 2, 64, device=any_device).permute(2, 0, 3, 1, 4)
+    assert ours(q, k, v[..., :32]).transpose(1, 2).is_contiguous()
+    assert ours(q[:1].expand_as(q), k, v).transpose(1, 2).is_contiguous()
+    assert ours(q[:1, :1].contiguous(), k, v).is_contiguous()
+
+
 def test_nested_tensors(any_device):
     values, offsets = randn(30, 2, 64, device=any_device), torch.tensor([0, 9, 30])
     x = torch.nested.nested_tensor_from_jagged(values, offsets.to(any_device)).transpose(1, 2)
@@ -160,6 +185,17 @@ def test_what_our_kernels_lack_stays_with_pytorch(any_device):
         for call, results in zip(calls, expected, strict=True):
             torch.testing.assert_close(with_gradients(call, *inputs), results)
             assert call(*inputs).equal(results[0])
+
+
+@pytest.mark.parametrize("dims", [(512, 512), (264, 64), (64, 264)], ids=str)
+def test_a_mask_that_learns_beside_wide_heads_stays_with_pytorch(any_device, dims):
+    inputs = [randn(1, 1, 8, dim, device=any_device) for dim in (dims[0], *dims)]
+    inputs.append(randn(8, 8, device=any_device))
+    # `poisoned` turns it on, which alone would leave the call to PyTorch.
+    torch.use_deterministic_algorithms(False)
+    expected = with_gradients(theirs, *inputs)
+    with activated():
+        torch.testing.assert_close(with_gradients(theirs, *inputs), expected)
 
 
 def test_a_module_of_pytorchs(any_device):

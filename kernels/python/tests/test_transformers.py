@@ -277,7 +277,10 @@ def test_continuous_batching(any_device: str, kind: str, monkeypatch) -> None:
     settings = transformers.GenerationConfig(max_new_tokens=12, eos_token_id=-1)
     sizes = {"block_size": 8, "num_blocks": 32, "max_batch_tokens": 16, "return_logprobs": True}
     sizes = transformers.ContinuousBatchingConfig(**sizes)
-    done = with_attention(model, OURS).generate_batch(prompts, settings, sizes)
+    with monkeypatch.context() as patch:
+        # Reading a mask would wait for the GPU in each step.
+        patch.delattr("tlx_kernels._model_mask._read_parts")
+        done = with_attention(model, OURS).generate_batch(prompts, settings, sizes)
     assert [len(it.generated_tokens) for it in done.values()] == [12] * 3
 
     def in_one_pass(it: PreTrainedModel) -> Tensor:
@@ -289,6 +292,52 @@ def test_continuous_batching(any_device: str, kind: str, monkeypatch) -> None:
         return torch.stack([*map(of, done.values())])
 
     check(model, in_one_pass, lambda _: torch.tensor([it.logprobs for it in done.values()]))
+
+
+def test_the_paged_name_without_pages(any_device: str) -> None:
+    ids, mask = (tensor[:2] for tensor in padded(any_device))
+    positions = torch.arange(24, device=any_device)[None] % 12
+    llama = decoder("llama", any_device)
+    encoder = bare(AutoConfig.for_model("bert", **TINY), any_device)
+    for model, inputs in [
+        (llama, {}),
+        (llama, {"attention_mask": mask}),
+        (llama, {"position_ids": positions, "use_cache": False}),
+        (encoder, {}),
+        (encoder, {"attention_mask": mask}),
+    ]:
+        plain, paged = (
+            with_attention(model, name)(ids, **inputs)[0] for name in (OURS, f"paged|{OURS}")
+        )
+        assert paged.equal(plain)
+
+
+@pytest.mark.usefixtures("simulator")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_offsets_are_judged_again_when_they_or_the_padding_change(mode) -> None:
+    model = with_attention(decoder("llama", "cpu", num_hidden_layers=1), OURS)
+
+    def run(real: int) -> None:
+        at = torch.arange(8)[None]
+        model(at, at < real, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+
+    with mode():
+        offsets = torch.tensor([0, 3, 6], dtype=torch.int32)
+        for _ in range(2):
+            run(6)
+            with pytest.raises(ValueError, match="must span"):
+                run(7)
+        offsets[2] = 7
+        run(7)
+
+        # Fewer queries than keys are judged with no mask, so by the offsets alone.
+        q, k = torch.ones(2, 1, 2, 8, 64).bfloat16()
+        lengths = {"cu_seq_lens_q": torch.tensor([0, 2, 4]), "cu_seq_lens_k": offsets}
+        arguments = torch.nn.Module(), q[:, :, :4], k, k, None
+        with pytest.raises(ValueError, match="must span"):
+            AttentionInterface()[OURS](*arguments, **lengths)
+        offsets[2] = 8
+        AttentionInterface()[OURS](*arguments, **lengths)
 
 
 def test_soft_caps_and_dropout(any_device: str) -> None:

@@ -1,5 +1,7 @@
 """Attention, with flash-attn 2's interface."""
 
+from functools import partial
+from inspect import unwrap
 from typing import Any
 
 import torch
@@ -279,3 +281,7 @@ def flash_attn_varlen_qkvpacked_func(
     sm_margin: int = 0,
 ) -> Result:
     """`flash_attn_varlen_func` with `qkv` of shape `[tokens, 3, heads, head_dim]`."""
+
+
+attend_like_q = interface_to(partial(_attend, like_q=True))(unwrap(flash_attn_func))
+"""`flash_attn_func`, with an output that is laid out like `q`, as that of SDPA is."""

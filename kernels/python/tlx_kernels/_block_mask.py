@@ -26,11 +26,14 @@ _EMPTY, _FULL = -1, -2
 # How many tiles an eager call evaluates at once.
 _TILES = 4096
 
-# The last result for each, with all that it followed from. Holding those tensors keeps their ids.
+# The last result for each, with all that it followed from. Holding those keeps ids and addresses.
 _known: WeakKeyDictionary[BlockMask, tuple[Hashable, Tensors, Tensors]] = WeakKeyDictionary()
 
 
 def with_block_mask(options: Options, blocks: BlockMask, q: Tensor, k: Tensor) -> Options:
+    if blocks.kv_num_blocks.shape[-1] * blocks.BLOCK_SIZE[0] < blocks.seq_lengths[0]:
+        reason = "its rows of blocks do not cover its `seq_lengths`; set those anew after slicing"
+        raise refusal("mask", reason)
     for side, covered in zip((q, k), blocks.seq_lengths, strict=True):
         is_dense = side.dim() == 4 and not side.is_nested
         longest = side.shape[1] if is_dense else options.longest_keys if side is k else None
@@ -49,12 +52,21 @@ def _remembered(blocks: BlockMask, batch: int, heads: int) -> Tensors:
     steps, captured = trace(blocks.mask_mod, blocks.kv_indices.device)
     read = [*captured, *(tensor for pair in _lists(blocks).values() for tensor in pair)]
     versions = [version(tensor) for tensor in read]
-    key = (steps, batch, heads, *map(id, read), *versions)
+    key = (steps, batch, heads, *map(id, read), *map(_place, read), *versions)
     if blocks not in _known or _known[blocks][0] != key or None in versions:
         # Autograd may keep them in a later call.
         with torch.inference_mode(False):
-            _known[blocks] = key, read, _spelled_out(blocks, batch, heads)
+            held = [*read, *(tensor.detach() for tensor in read)]
+            _known[blocks] = key, held, _spelled_out(blocks, batch, heads)
     return _known[blocks][2]
+
+
+def _place(tensor: Tensor) -> Hashable:
+    """Assigning to `data` changes this, and counts as no write."""
+    try:
+        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    except RuntimeError:
+        return object()  # A transform's wrapper has no address.
 
 
 def _spelled_out(blocks: BlockMask, batch: int, heads: int) -> Tensors:

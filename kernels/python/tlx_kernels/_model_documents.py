@@ -29,7 +29,8 @@ def given_offsets(
         raise ValueError(
             about(FUNCTION, "cu_seq_lens_k", "pass it and `cu_seq_lens_q`, or neither")
         )
-    is_real = None if mask is None or mask.shape[1:] != (1, 1, k.shape[1]) else mask[:, 0, 0]
+    # No view is taken here, as a verdict lasts only while the layers share the very tensor.
+    is_real = None if mask is None or mask.shape[1:] != (1, 1, k.shape[1]) else mask
     if q.shape[1] == k.shape[1] and is_real is not None:
         _expect_span("cu_seq_lens_q", q_offsets, q, is_real)
     if q.shape[1] != k.shape[1]:
@@ -43,9 +44,10 @@ def _expect_span(name: str, offsets: Tensor, rows: Tensor, is_real: Tensor | Non
     def judge() -> Tensor:
         numbers = _document_numbers(rows, offsets.to(rows.device))
         is_outside = (numbers == 0) | (numbers == len(offsets))
-        return ~(is_outside if is_real is None else is_outside & is_real).any()
+        return ~(is_outside if is_real is None else is_outside & is_real[:, 0, 0]).any()
 
-    verdict = judge_once(judge, [offsets], ("spans", *rows.shape[:2], is_real is None), wait=True)
+    tensors = [offsets] if is_real is None else [offsets, is_real]
+    verdict = judge_once(judge, tensors, ("spans", *rows.shape[:2]), wait=True)
     reason = "it must span all real tokens of the layer, counting the padding between them"
     require(verdict, ValueError, about(FUNCTION, name, reason))
 

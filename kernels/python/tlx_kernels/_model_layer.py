@@ -12,7 +12,7 @@ from torch import Tensor
 from ._attention import flash_attn_func, flash_attn_varlen_func
 from ._errors import about
 from ._model_documents import Offsets, given_offsets, look_for_documents, same_document
-from ._model_mask import FUNCTION, ModelMask
+from ._model_mask import FUNCTION, ModelMask, read_now
 
 
 def attend(
@@ -93,6 +93,7 @@ def _read(
     if mask is None:
         _expect_no_mask(module, q, k, extras)
         return {}, None
+    mask = read_now(mask) if isinstance(mask, ModelMask) else mask
     if isinstance(mask, ModelMask):
         # Only a window ties a mask to its shape. Eager attention would broadcast the matrix.
         fits = mask.right is None or mask.shape == (q.shape[0], 1, q.shape[1], k.shape[1])

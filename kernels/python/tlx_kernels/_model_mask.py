@@ -39,6 +39,9 @@ class ModelMask(LazyMatrix):
     """The first layer that is given positions must look for documents."""
     was_given: bool = False
     """Whether the model's caller passed an `attention_mask`."""
+    deferred: dict[str, Any] | None = None
+    """The arguments of `read_mask`, if it has left the reading to `read_now`."""
+    reading: "ModelMask | Tensor | None" = None
 
 
 def document_offsets(continues: Tensor) -> Tensor | None:
@@ -49,8 +52,11 @@ def document_offsets(continues: Tensor) -> Tensor | None:
     return starts.nonzero().flatten().int()
 
 
-def read_mask(**arguments: Any) -> ModelMask | Tensor:
-    """Takes the arguments of transformers' `eager_mask`."""
+def read_mask(*, may_defer: bool = False, **arguments: Any) -> ModelMask | Tensor:
+    """Takes the arguments of transformers' `eager_mask`.
+
+    Continuous batching uses no mask, so it must not wait for the GPU to find its documents.
+    """
     from transformers.masking_utils import sdpa_mask
 
     if isinstance(given := arguments["attention_mask"], ModelMask):
@@ -61,10 +67,23 @@ def read_mask(**arguments: Any) -> ModelMask | Tensor:
     mask, own = (ModelMask(shape, sdpa_mask, whole) for _ in range(2))
     if type(arguments.get("config")) in NEED_TENSORS:
         return own.evaluate()
+    # A static cache writes to its offset before any layer attends.
+    if may_defer and given is None and not isinstance(arguments["q_offset"], Tensor):
+        own.deferred = arguments
+        return own
     if _read_parts(mask, **arguments):
         return mask
     own.visible = sdpa_mask(**whole)
     return own
+
+
+def read_now(mask: ModelMask) -> ModelMask | Tensor:
+    """What `read_mask` would have given without `may_defer`."""
+    if mask.deferred is None or mask.matrix is not None:
+        return mask
+    if mask.reading is None:
+        mask.reading = read_mask(**mask.deferred)
+    return mask.reading
 
 
 def _read_parts(

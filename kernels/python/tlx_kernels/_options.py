@@ -36,6 +36,8 @@ class Options(NamedTuple):
     window_right: int | None = None
     top_left: bool = False
     shared_q: bool = False
+    like_q: bool = False
+    """The output is dense, with its axes in the order that those of `q` have in memory."""
     deterministic: bool = False
     sm_margin: int = 0
     longest_keys: int | None = None

@@ -4,6 +4,7 @@ Their inputs are `q`, `k`, `v` and any tables of a variant; or `q` and a packed 
 """
 
 from collections.abc import Sequence
+from itertools import combinations
 
 import torch
 from torch import Tensor
@@ -23,7 +24,10 @@ def attend(inputs: Tensors, options: Options) -> Tensors:
     results = _attend(whole, options)
     if whole is inputs:
         return results
-    return results[0][..., : inputs[:3][-1].shape[-1]], *results[1:]
+    out = results[0][..., : inputs[:3][-1].shape[-1]]
+    if options.like_q:
+        out = _new_like(inputs[0], out.shape, out.dtype).copy_(out)
+    return out, *results[1:]
 
 
 def padded(inputs: Tensors, options: Options) -> tuple[Tensors, Options]:
@@ -54,8 +58,20 @@ def new_outputs(inputs: Tensors, options: Options) -> Tensors:
         offsets = options.k_offsets
         rows = (v.shape[0] if offsets is None else max(offsets.numel() - 1, 0), *rows)
     dtype = q.dtype if options.q_scales is None else torch.bfloat16
-    out = new_empty(q, rows + (*v.shape,)[-1:], dtype)
+    out = (_new_like if options.like_q else new_empty)(q, rows + (*v.shape,)[-1:], dtype)
     return out, new_empty(q, rows[:-2] + rows[-2:][::-1], torch.float32)
+
+
+def _new_like(q: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """An axis that `q` broadcasts lies where it would in a contiguous result of SDPA."""
+    if q.dim() != 4:
+        return q.new_empty(shape, dtype=dtype)
+    order, strides = [0, 2, 1, 3], q.stride()
+    # Dynamo cannot sort by symbolic keys.
+    for i, j in combinations(range(3), 2):
+        if 0 < strides[order[i]] < strides[order[j]]:
+            order[i], order[j] = order[j], order[i]
+    return torch.empty_permuted(shape, order, dtype=dtype, device=q.device)
 
 
 def _keep(inputs: Tensors, options: Options, outputs: Tensors) -> tuple[Tensors, Options, Tensors]:

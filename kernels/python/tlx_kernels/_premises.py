@@ -52,8 +52,11 @@ def judge_once(
     key = (facts, *map(id, tensors), *versions)
     known = _verdicts.get(key)
     if known is not None and all(it() is not None for it in known[0]):
-        # Inference mode does not count writes.
-        return judge() if known[1] and None in versions else known[1]
+        if None not in versions:
+            return known[1]
+        # Inference mode does not count writes. What held is checked again, but without a wait.
+        if known[1]:
+            return judge()
     holds = judge()
     verdict = holds if holds.is_cuda and not wait else settle(holds)
     if len(_verdicts) >= _MOST_VERDICTS:

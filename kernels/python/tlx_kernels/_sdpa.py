@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import register_flash_attention_impl
 
-from ._attention import flash_attn_func
+from ._attention import attend_like_q
 from ._errors import about, rename
 from ._native import current_simulator
 from ._torch import is_deterministic, is_transformed
@@ -15,7 +15,7 @@ _NAME = "scaled_dot_product_attention"
 _NAMES = {"q": "query", "k": "key", "v": "value", "softmax_scale": "scale", "causal": "is_causal"}
 _NAMES |= {"mask": "attn_mask", "bias": "attn_mask"}
 
-_WIDEST_HEAD = 512
+_WIDEST_HEAD, _WIDEST_TO_LEARN_A_BIAS = 512, 256
 _CAPABILITIES = ((9, 0), (10, 0), (10, 3))
 
 
@@ -43,7 +43,7 @@ def scaled_dot_product_attention(
         enable_gqa: Lets each head of `key` and `value` serve a group of neighbouring heads.
 
     Returns:
-        `[..., heads, q_len, head_dim]`. A row that sees no key gets zeros.
+        `[..., heads, q_len, head_dim]`, laid out like `query`. A row that sees no key gets zeros.
     """
     options: dict[str, Any] = {"dropout_p": dropout_p, "softmax_scale": scale, "causal": is_causal}
     inputs, aligns_top_left = [query, key, value], True
@@ -62,7 +62,7 @@ def scaled_dot_product_attention(
     if options["causal"] and aligns_top_left and q.shape[1] != k.shape[1]:
         k, v = _align_top_left(q, k, v, options)
     try:
-        out: Tensor = flash_attn_func(q, k, v, **options).transpose(1, 2)
+        out: Tensor = attend_like_q(q, k, v, **options).transpose(1, 2)
     except (NotImplementedError, TypeError, ValueError) as error:
         rename(error, _NAMES, _NAME, "flash_attn_func")
         raise
@@ -146,13 +146,14 @@ def _is_ours(
         has_kernels = torch.cuda.get_device_capability(query.device) in _CAPABILITIES
     else:
         has_kernels = current_simulator().get(None) is not None
-    # The gradient of a bias is summed in any order.
     learns = attn_mask is not None and attn_mask.requires_grad
+    widest = _WIDEST_TO_LEARN_A_BIAS if learns else _WIDEST_HEAD
     return (
         has_kernels
         and query.dtype in (torch.bfloat16, torch.float16)
-        and all(x.dim() >= 2 and 0 < x.shape[-1] <= _WIDEST_HEAD for x in (query, value))
+        and all(x.dim() >= 2 and 0 < x.shape[-1] <= widest for x in (query, value))
         and dropout_p < 1
+        # The gradient of a bias is summed in any order.
         and not (learns and is_deterministic())
         and not is_transformed()
         and torch.backends.cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]

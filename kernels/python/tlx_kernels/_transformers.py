@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import re
 import warnings
+from functools import partial
 from typing import Any
 
 from ._errors import about
@@ -33,6 +34,8 @@ def register_transformers(name: str = "tlx") -> str:
     AttentionInterface.register(name, attend)
     AttentionInterface.register(f"paged|{name}", attend_to_pages)
     AttentionMaskInterface.register(name, read_mask)
+    # Any layer may run without pages under that name, and transformers would make it no mask.
+    AttentionMaskInterface.register(f"paged|{name}", partial(read_mask, may_defer=True))
     return name
 
 
@@ -41,9 +44,9 @@ def _watch_choices(base: Any, name: str) -> None:
     choose = base.get_correct_attn_implementation
 
     def choose_for(model: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> Any:
-        is_ours = requested_attention == name
-        chosen = _prepare(model, name) if is_ours else requested_attention
-        return choose(model, chosen, *args, **kwargs)
+        if requested_attention is not None and requested_attention.removeprefix("paged|") == name:
+            requested_attention = _prepare(model, requested_attention)
+        return choose(model, requested_attention, *args, **kwargs)
 
     base.get_correct_attn_implementation = choose_for
 

@@ -148,6 +148,7 @@ where
 /// Each warp first adds up the terms that share an address, and keeps the sums of up to 32 addresses in
 /// its registers. That is fastest where the address follows from the row, the column or the diagonal
 /// of a matrix, or takes few values. For addresses that all differ, use [`atomic_add`].
+/// Like that, it flushes subnormal numbers to zero.
 ///
 /// ```
 /// # use tlx::*;

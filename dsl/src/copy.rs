@@ -281,9 +281,7 @@ impl<T: Element> Desc<T> {
     /// use tlx::*;
     ///
     /// #[tlx::kernel]
-    /// fn clear(workspace: Ptr<u8>, rows: Ptr<f32>, count: I32) {
-    ///     let slot = allocate_tensor_descriptor(workspace, 1)[0];
-    ///     let to = make_tensor_descriptor(slot, rows, (count, 32), (32, 1));
+    /// fn clear(to: Desc<f32>) {
     ///     to.prefetch();
     ///     to.store((0, 0), zeros([64, 32]));
     /// }

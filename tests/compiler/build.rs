@@ -24,6 +24,7 @@ fn main() -> Result<(), Error> {
         build.kernel("flood", arch, logs::flood());
         build.kernel("picky", arch, logs::picky());
         build.kernel("triple", arch, global_order::triple());
+        build.kernel("double", arch, global_order::double());
         build.tuned("tuned_gemm", arch, timing::STAGES, |stages| timing::gemm(arch, stages));
     }
     build.kernel("logs_between_dots", Arch::Sm90a, logs::logs_between_dots());

@@ -2,7 +2,7 @@
 
 use inkwell::IntPredicate;
 use tlx_abi::WaitSite;
-use tlx_ir::{Barrier, Dtype, Fence, Inst, Op, Value};
+use tlx_ir::{Barrier, CopyOp, Dtype, Fence, Inst, MemoryOrder, Op, Value};
 
 use super::Lowering;
 use crate::llvm::{Arithmetic, V};
@@ -176,6 +176,18 @@ impl<'c> Lowering<'_, 'c> {
         self.fence(fence);
         if covers {
             self.e.run("nvvm.fence.proxy.async", &[]);
+        }
+    }
+
+    /// An acquire orders only the threads' own accesses, unless a proxy fence takes it on to TMA's.
+    pub(super) fn after_atomic(&self, order: MemoryOrder) {
+        let uses_tma = |inst: &&Inst| match &inst.op {
+            Op::Copy(copy) => matches!(copy, CopyOp::BulkLoad { .. } | CopyOp::BulkStore { .. }),
+            other => matches!(other, Op::DescriptorLoad { .. } | Op::DescriptorStore { .. }),
+        };
+        let acquires = matches!(order, MemoryOrder::Acquire | MemoryOrder::AcqRel);
+        if acquires && self.task().body.walk().iter().any(uses_tma) {
+            self.e.run("nvvm.fence.proxy.async.global", &[]);
         }
     }
 

@@ -229,7 +229,9 @@ impl<'a, 'c> Lowering<'a, 'c> {
                 self.round_stochastically(self.tile(value), self.tile(random), to)
             }
             Op::Atomic { update, access, value, expected, order, scope } => {
-                self.atomic((update, order, scope), access, value, expected)
+                let earlier = self.atomic((update, order, scope), access, value, expected);
+                self.after_atomic(order);
+                earlier
             }
             Op::LocalGather { view, indices, axis } => self.gather(view, indices, axis),
             Op::Deinterleave(tile) => return self.deinterleave(tile, inst.results[0]),

@@ -72,7 +72,7 @@ pub enum Update {
 pub enum MemoryOrder {
     /// Nothing but itself.
     Relaxed,
-    /// The task's later accesses come after it.
+    /// The task's later accesses come after it, and so do its copies.
     Acquire,
     /// The task's earlier accesses come before it.
     Release,

@@ -213,6 +213,11 @@ const HARMLESS: &[Harmless<4>] = &[
         ..deleted("cp.async.bulk.wait_group", [0, 0, 0, 1], "passing the last turn has waited")
     },
     deleted(
+        "fence.proxy.async.global",
+        [0, 0, 0, 1],
+        "the manual asks for it, but the sum before has landed",
+    ),
+    deleted(
         "fence.proxy.async.shared",
         [2, 1, 1, 1],
         "TMA reaches mbarriers by the generic proxy, or a later fence covers it",

@@ -3,7 +3,7 @@
 use tlx::*;
 
 use super::lengths::extent;
-use super::{Bounds, Cache, Fault, Vectors, complaint};
+use super::{Bounds, Cache, Fault, NO_VECTOR, Vectors, complaint};
 use crate::Problem;
 use crate::guard::raise;
 use crate::problem::Side;
@@ -101,8 +101,9 @@ fn run<T: Half, C: Element>(arguments: Arguments<T, C>, problem: Problem) {
         let descales = cache.descales(sequence, rows.head.min(problem.kv_heads - 1));
         for (side, (from, to)) in [(new.k, cache.k), (new.v, cache.v)].into_iter().enumerate() {
             let source = from.starts(outer(new.side), offset.item() + rows.token, rows.head);
-            let source = select(rows.exist, source, -1);
-            let target = select(cells.is_found, to.starts(cells.page, cells.cell, rows.head), -1);
+            let source = select(rows.exist, source, NO_VECTOR);
+            let target =
+                select(cells.is_found, to.starts(cells.page, cells.cell, rows.head), NO_VECTOR);
             for column in (0..from.width).step_by(COLUMNS) {
                 let mut x = match side {
                     0 => rotary.turn((from, source), column, first + rows.token),

@@ -17,7 +17,7 @@ pub(crate) use lengths::{Bounds, Fault, Lengths, complaint};
 use pages::Cells;
 pub(crate) use pages::Pages;
 pub(crate) use served::Served;
-pub(crate) use vectors::{LINE_BYTES, Vectors, by_lane};
+pub(crate) use vectors::{LINE_BYTES, NO_VECTOR, Vectors, by_lane};
 
 /// The keys that a warp looks up at once.
 const LANES: usize = 32;
@@ -63,7 +63,11 @@ pub(crate) struct Block {
 impl Block {
     /// Where some of its `cells` start in a `pool`, or -1.
     fn starts<C: Element>(&self, pool: Vectors<C>, cells: Cells) -> Tile<i64> {
-        select(cells.is_found, pool.starts(cells.page, cells.cell, full([1, 1], self.head)), -1)
+        select(
+            cells.is_found,
+            pool.starts(cells.page, cells.cell, full([1, 1], self.head)),
+            NO_VECTOR,
+        )
     }
 
     /// Where TMA finds it, if all its keys lie in one page. It is clipped after the last that was found.

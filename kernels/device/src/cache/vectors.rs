@@ -5,6 +5,8 @@ use tlx::*;
 /// The bytes that a thread moves at once, and those in a line of the cache.
 const RUN_BYTES: usize = 16;
 pub(crate) const LINE_BYTES: usize = 128;
+/// The start of no vector. A copy's address must be aligned even if it reads nothing.
+pub(crate) const NO_VECTOR: i64 = -(RUN_BYTES as i64);
 
 /// A tensor of `[outer, rows, heads, width]`. Each vector is contiguous, and aligned to 16 bytes.
 #[derive(Clone, Copy, Parameter, State)]
@@ -25,7 +27,7 @@ impl<T: Element> Vectors<T> {
         (along(0, outer) + along(2, head) + along(1, row)) * (RUN_BYTES / size_of::<T>())
     }
 
-    /// These `columns` of the vectors at `starts`, in runs of `run`. A negative start stands for none.
+    /// These `columns` of the vectors at `starts`, in runs of `run`. A start may be [`NO_VECTOR`].
     pub fn at(self, starts: Tile<i64>, columns: Tile<i32>, run: usize) -> Addresses<T> {
         (self.data + columns + starts)
             .masked(((starts >> 32).to::<i32>() >= 0) & (columns < self.width))

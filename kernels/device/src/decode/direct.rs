@@ -12,7 +12,7 @@ use super::piece::{Draft, Part, Piece};
 use super::scores::{entries, seen};
 use super::slab::{Seat, Slab};
 use super::{Config, SLAB};
-use crate::cache::{Bounds, Cache, Vectors, complaint};
+use crate::cache::{Bounds, Cache, NO_VECTOR, Vectors, complaint};
 use crate::guard::raise;
 use crate::rules::{Cut, Rules};
 use crate::schedule::div_rem;
@@ -89,7 +89,7 @@ impl<T: Half, C: WarpFactor> Pipeline<T, C> {
     fn load_queries(self, piece: Piece) {
         let (place, slot) =
             (piece.locate(arange(SLAB).expand_dims(1)), self.queries.producer().claim());
-        let starts = select(place.attends, place.of(self.arguments.queries[0]), -1);
+        let starts = select(place.attends, place.of(self.arguments.queries[0]), NO_VECTOR);
         self.arguments.queries[0].copy((starts, val(false)), *slot, EvictionPolicy::Normal);
         slot.publish_loads();
     }

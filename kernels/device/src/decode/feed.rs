@@ -7,7 +7,7 @@ use super::join::Results;
 use super::piece::{Mailbox, Piece};
 use super::scores::{entries, seen};
 use super::{Config, SLAB};
-use crate::cache::{Bounds, Cache, Vectors};
+use crate::cache::{Bounds, Cache, NO_VECTOR, Vectors};
 use crate::rules::{Cut, Rules};
 use crate::{Pass, Plain, Problem, Variant};
 
@@ -94,7 +94,7 @@ impl<T: Half, C: WarpFactor, V: Variant> Feed<T, C, V> {
                     slot.part(0, rows / SLAB, slab),
                 );
                 let copy = |from: Vectors<T>, to| {
-                    let starts = select(place.attends, place.of(from), -1);
+                    let starts = select(place.attends, place.of(from), NO_VECTOR);
                     from.copy((starts, val(false)), to, EvictionPolicy::Normal)
                 };
                 copy(q, subslice(view, self.config.depth() - head_dim, head_dim));

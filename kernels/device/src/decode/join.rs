@@ -11,7 +11,7 @@ use tlx::*;
 use super::Config;
 use super::piece::{Piece, Place};
 use crate::Problem;
-use crate::cache::Vectors;
+use crate::cache::{NO_VECTOR, Vectors};
 use crate::merge::{normaliser, weight};
 use crate::rules::Rules;
 
@@ -197,7 +197,10 @@ impl<T: Half> Join<T> {
         let [out, lse] = [(out, 0.0), (lse, nothing)].map(|(result, unused)| {
             select(is_sound, result, select(piece.fault > 0, f32::NAN, val::<f32>(unused)))
         });
-        results.out.at(select(exist, batch.starts, -1), columns, self.run()).store(out.to::<T>());
+        results
+            .out
+            .at(select(exist, batch.starts, NO_VECTOR), columns, self.run())
+            .store(out.to::<T>());
         (results.lse + batch.statistics).store_masked(lse, exist & (slice == 0));
     }
 

@@ -47,7 +47,11 @@ impl Call {
 
     /// The keys' offsets only tell their lengths.
     pub fn paged(self, [of_q, of_k]: [&Tensor; 2], table: &Tensor) -> Result<Self> {
-        let (of_k, batch) = (of_k.to_dtype(DType::U32)?, of_k.dims1()?.saturating_sub(1));
+        // candle can neither subtract nor convert `I32` on a GPU.
+        if of_k.dtype() != DType::U32 {
+            bail!("with a `block_table`, `seqlens_k` must be U32, not {:?}", of_k.dtype());
+        }
+        let batch = of_k.dims1()?.saturating_sub(1);
         let k_used = Some((of_k.narrow(0, 1, batch)? - of_k.narrow(0, 0, batch)?)?);
         let (q_offsets, table) = (Some(of_q.contiguous()?), Some(table.contiguous()?));
         Ok(Self { q_offsets, table, k_used, ..self })

@@ -200,7 +200,7 @@ pub fn flash_attn_varlen_alibi_windowed_softcap(
 /// gradients.
 ///
 /// Row `b` of `block_table`, which is `U32` or `I32`, lists the pages of sequence `b`, and `seqlens_k`
-/// only gives the lengths. `mm_prefix_ranges` must be `None`.
+/// is `U32` and only gives the lengths. `mm_prefix_ranges` must be `None`.
 pub fn flash_attn_varlen_paged_windowed(
     q: &Tensor,
     k: &Tensor,

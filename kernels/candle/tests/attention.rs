@@ -130,6 +130,9 @@ fn a_paged_cache() -> Result<()> {
     let (table, paged) =
         (&Tensor::new(&[[1u32, 0], [2, 3]], &device())?, flash_attn_varlen_paged_windowed);
     let found = paged(q, k, v, of_q, of_k, table, None, 2, 13, SCALE, None, Some(0), 8, None)?;
+    let signed = &Tensor::new(&[0i32, 5, 18], &device())?;
+    let refused = paged(q, k, v, of_q, signed, table, None, 2, 13, SCALE, None, Some(0), 8, None);
+    assert!(refused.unwrap_err().to_string().contains("`seqlens_k` must be U32"));
     let rows = |x: &Tensor, first, count| {
         x.flatten_to(x.rank() - 3)?.narrow(0, first, count)?.to_dtype(DType::F64)
     };

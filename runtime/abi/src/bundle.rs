@@ -6,8 +6,8 @@ use crate::{Arch, Dtype, TileBox, log};
 
 /// The version of the file format that [`Bundle::to_bytes`] writes.
 const FORMAT_VERSION: u32 = 3;
-/// The higher level takes three times as long, and gains a tenth, which the wheel needs.
-const ZSTD_LEVEL: i32 = if cfg!(debug_assertions) { 12 } else { 16 };
+/// The wheel needs the higher level, which would slow each edit.
+const ZSTD_LEVEL: i32 = if cfg!(debug_assertions) { 3 } else { 16 };
 
 const MAGIC: &[u8; 4] = b"TLXB";
 

@@ -18,7 +18,7 @@ const RUN: [(&str, usize); 7] = [
 ];
 
 /// The pages whose shell samples need a card.
-const MEASUREMENTS: [&str; 2] = ["docs/evidence.md", "docs/performance.md"];
+const MEASUREMENTS: [&str; 3] = ["docs/evidence.md", "docs/performance.md", "docs/race.md"];
 
 /// The language and the text of each block.
 pub fn blocks(page: &str) -> Vec<(String, String)> {

@@ -197,7 +197,7 @@ const HARMLESS: &[Harmless<10>] = &[
         "passing the last turn has waited") },
     deleted("fence.mbarrier_init", [0, 0, 0, 0, 1, 0, 0, 0, 0, 0],
         "the cluster's barrier releases as much"),
-    deleted("fence.proxy.async.global", [0, 1, 0, 1, 0, 0, 0, 0, 0, 0],
+    deleted("fence.proxy.async.global", [0, 2, 0, 2, 0, 0, 0, 0, 0, 0],
         "the manual asks for it, but the sum before has landed"),
     deleted("fence.proxy.async.shared", [1, 1, 1, 1, 1, 1, 1, 1, 1, 1],
         "it covers only mbarriers, or a later fence covers the same"),

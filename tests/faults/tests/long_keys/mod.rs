@@ -13,7 +13,7 @@ const HARMLESS: &[Harmless<2>] = &[
         "the next copy's commit covers it"),
     deleted("fence.mbarrier_init", [1, 0],
         "the cluster's barrier releases as much"),
-    deleted("fence.proxy.async.global", [0, 1],
+    deleted("fence.proxy.async.global", [0, 2],
         "the manual asks for it, but the sum before has landed"),
     deleted("fence.proxy.async.shared", [1, 1],
         "it covers only mbarriers"),

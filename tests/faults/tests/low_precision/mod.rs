@@ -214,7 +214,7 @@ const HARMLESS: &[Harmless<4>] = &[
     },
     deleted(
         "fence.proxy.async.global",
-        [0, 0, 0, 1],
+        [0, 0, 0, 2],
         "the manual asks for it, but the sum before has landed",
     ),
     deleted(
